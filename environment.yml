@@ -1,0 +1,29 @@
+# conda env create -f environment.yml && conda activate compression-recipes && pip install --no-deps -e .
+name: compression-recipes
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python >=3.11,<3.14
+  - pip
+  - accelerate >=1.10,<2
+  - datasets >=4,<6
+  - evaluate >=0.4.6,<0.5
+  - filelock >=3.13
+  - huggingface_hub >=1,<3
+  - joblib >=1.4
+  - matplotlib-base >=3.8,<4
+  - numpy >=1.26,<3
+  - onnx >=1.19,<2
+  - onnxruntime >=1.23,<2
+  - onnxscript >=0.5,<1
+  - platformdirs >=4
+  - pyarrow >=21
+  - pytorch-cpu >=2.12,<3
+  - scikit-learn >=1.5,<2
+  - scipy >=1.13,<2
+  - tabulate >=0.9
+  - tqdm >=4.66
+  - transformers >=5.10,<6
+  - jupyterlab >=4.2,<5
+  - papermill >=2.6,<3

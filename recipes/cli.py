@@ -1,0 +1,86 @@
+"""The ``recipes`` command. Exit status: 0 done, 1 failed, 2 bad input, 3 promise not kept, 130 interrupted."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import recipes
+from recipes.errors import AccuracyWarning, InputError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(argv))
+    command, as_json, strict = options.pop("command"), options.pop("json", False), options.pop("strict", False)
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up too
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", AccuracyWarning)  # the report says it
+            report = getattr(recipes, command)(**options)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except OSError as error:
+        return _fail(f"{error}. Check the free space and permissions, then run the same command again.", 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted. Nothing was left half-written; run the same command to go on.", 130)
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
+    print(report.to_json() if as_json else report)
+    if report.files:
+        print(f"Wrote {options['out']}; its README.md shows how to run the model.", file=sys.stderr)
+    if report.verdict in ("unclear", "missed"):
+        print(f"recipes: warning: the verdict on max_drop is {report.verdict}.", file=sys.stderr)
+    return 3 if report.verdict == "missed" or (strict and report.verdict == "unclear") else 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"recipes: error: {message}", file=sys.stderr)
+    return status
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"recipes: error: {message}. See `{self.prog} --help`.\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    """A flag that isn't given isn't passed on, so the defaults are those of the Python functions."""
+    parser = _Parser(prog="recipes", description=(recipes.__doc__ or "").partition("\n")[0], epilog=__doc__)
+    parser.add_argument("--version", action="version", version=recipes.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, model: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        sub.add_argument("model", metavar="MODEL", help=model)
+        sub.add_argument("--data", required=True, help="a GLUE task, such as sst2 or mrpc, or the built-in 'sample'")
+        return sub
+
+    compress = command("compress", "Write a fused int8 ONNX model, and report on it.", "a hub name or a folder")
+    compress.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
+    compress.add_argument("--goal", help="what to aim for (default: int8)")
+    compress.add_argument("--minutes", type=float, help="an upper limit on the run (default: 30)")
+    compress.add_argument("--eval-data", metavar="DATA", help="the held-out rows (default: the validation split)")
+    compress.add_argument(
+        "--batch-invariant", action="store_true", help="make each result independent of its batch; slower"
+    )
+    evaluate = command("evaluate", "Score and time a model.", "a hub name, a folder or an .onnx file")
+    evaluate.add_argument("--baseline", metavar="MODEL", help="a model to compare with, for a verdict")
+    for sub in (compress, evaluate):
+        add = sub.add_argument
+        add("--max-drop", type=float, help="the loss allowed in the main metric (default: 0.01, one point)")
+        add("--tokenizer", help="a hub name or a folder (default: the model's own)")
+        add("--label-names", nargs="+", metavar="NAME", help="the data's names for the model's classes, in its order")
+        add("--eval-rows", type=int, metavar="N", help="measure on a seeded sample of at most N rows")
+        add("--max-length", type=int, metavar="N", help="cut texts at N tokens (default: the model's limit)")
+        add("--batch-size", type=int, metavar="N", help="rows in each call, as you will serve them (default: 1)")
+        add("--threads", type=int, metavar="N", help="default: the cores that this process may use")
+        add("--seed", type=int, metavar="N", help="for choosing rows (default: 0)")
+        add("--json", action="store_true", help="print the report as JSON")
+        add("--strict", action="store_true", help="exit with 3 on the verdict 'unclear' too, not only on 'missed'")
+    return parser

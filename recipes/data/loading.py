@@ -1,0 +1,111 @@
+"""Resolve what the caller gave as ``data`` to rows."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+import datasets
+import pyarrow.compute as pc
+
+from recipes.data import glue
+from recipes.errors import InputError, first_line, unknown
+from recipes.progress import waiting
+
+Data: TypeAlias = str | list[str] | datasets.Dataset | datasets.DatasetDict
+
+NAMES = (*glue.GLUE, "sample")
+_OWN_ROWS = "For your own rows, pass a datasets.Dataset from Python, such as Dataset.from_csv(path)."
+
+
+class DataUnavailable(InputError):
+    """The name is right, but neither ``RECIPES_DATA`` nor the hub has the rows."""
+
+
+def load_data(
+    data: Data, *, text: str | None = None, text_pair: str | None = None, label: str | None = None
+) -> datasets.DatasetDict:
+    """Rows with the columns ``text``, ``text_pair`` (pair tasks) and ``label`` (absent for unlabelled text).
+
+    A GLUE name or ``"sample"`` gives the splits ``train`` and ``validation``. A GLUE name is looked up in the folder
+    that ``RECIPES_DATA`` names, then on the Hugging Face hub. A ``Dataset`` or a list of strings gives one ``train``
+    split, and ``text``, ``text_pair`` and ``label`` say which of its columns to use.
+    """
+    if isinstance(data, str | os.PathLike):
+        if text or text_pair or label:
+            raise InputError(f"text=, text_pair= and label= name the columns of a Dataset; drop them for {data!r}.")
+        return _named(os.fspath(data))
+    if isinstance(data, list | tuple) and all(isinstance(item, str) for item in data):
+        data = datasets.Dataset.from_dict({"text": list(data)})
+    if isinstance(data, datasets.Dataset):
+        data = {"train": data}
+    if not isinstance(data, dict) or not all(isinstance(rows, datasets.Dataset) for rows in data.values()):
+        raise InputError(f"data is a {type(data).__name__}. Pass a name such as 'sst2' or a list of texts. {_OWN_ROWS}")
+    splits = [split for split in ("train", "validation") if split in data]
+    if not splits:
+        raise InputError(f"data has the splits {list(data)}. Name them 'train' and 'validation', or pass one of them.")
+    columns = {"text": text, "text_pair": text_pair, "label": label}
+    return datasets.DatasetDict({split: _standard(data[split], split, columns) for split in splits})
+
+
+def load_data_or_sample(name: str) -> datasets.DatasetDict:
+    """``load_data(name)``, except that SST-2 gives way to the built-in sample, with a notice, if it can't be had.
+
+    The sample is review sentences, so it can stand in for no other task.
+    """
+    try:
+        return load_data(name)
+    except DataUnavailable:
+        if name != "sst2":
+            raise
+    print(
+        "NOTICE: SST-2 is not in RECIPES_DATA and the hub did not serve it. Using the built-in sample instead:\n"
+        "a few hundred model-written, model-labelled sentences, whose scores are no benchmark."
+    )
+    return load_data("sample")
+
+
+def data_name(rows: datasets.Dataset) -> str:
+    """The name that these rows were loaded under. It survives ``select`` and ``shuffle``."""
+    return rows.info.dataset_name if rows.info.dataset_name in NAMES else "your data"
+
+
+def _named(name: str) -> datasets.DatasetDict:
+    if name == "sample":
+        return glue.read_folder(Path(__file__).parent / "sample", glue.GLUE["sst2"], name)
+    if name not in glue.GLUE:
+        raise InputError(f"{unknown('data', name, NAMES)} {_OWN_ROWS}")
+    task, root = glue.GLUE[name], os.environ.get("RECIPES_DATA")
+    if root and (folder := Path(root, "glue", task.folder)).is_dir():
+        return glue.read_folder(folder, task, name)
+    try:
+        with waiting(f"Fetching {name}"):
+            return glue.read_hub(task, name)
+    except Exception as error:  # datasets lets through whatever its HTTP client of the day raises
+        local = f"RECIPES_DATA ({root}) has no glue/{task.folder}" if root else "RECIPES_DATA is not set"
+        raise DataUnavailable(
+            f"Can't get {name}: {local}, and the hub did not serve {glue.HUB_REPOSITORY} ({first_line(error)}). "
+            f"Download it from https://gluebenchmark.com/tasks into DIR/glue/{task.folder} and set RECIPES_DATA=DIR, "
+            "or try the built-in data 'sample'."
+        ) from error
+
+
+def _standard(rows: datasets.Dataset, split: str, asked: dict[str, str | None]) -> datasets.Dataset:
+    """Keep and rename the columns in use, and refuse rows that can't be scored."""
+    if len(rows) == 0:
+        raise InputError(f"The {split!r} split has no rows. Pass data with at least one row in each split.")
+    theirs = {ours: name or ours for ours, name in asked.items() if name or ours == "text" or ours in rows.features}
+    for ours, name in theirs.items():
+        if name not in rows.features:
+            raise InputError(
+                f"The {split!r} split has no column {name!r}, only {rows.column_names}. "
+                f"Name the right one with load_data(..., {ours}=...)."
+            )
+        cells = rows.with_format("arrow")[name]
+        if (gap := pc.index(pc.is_null(cells, nan_is_null=True), True).as_py()) >= 0:
+            raise InputError(f"Row {gap} of the {split!r} split has no {name!r}. Fill it in or filter such rows out.")
+        if ours != "label" and "string" not in getattr(rows.features[name], "dtype", ""):
+            raise InputError(f"The column {name!r} holds {cells.type}, not text. Name another with {ours}=.")
+    renames = {name: ours for ours, name in theirs.items() if name != ours}
+    return rows.with_format(None).select_columns(list(theirs.values())).rename_columns(renames)

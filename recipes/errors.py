@@ -1,0 +1,44 @@
+"""The one exception that bad input raises, and the one warning that a doubtful result gives."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """Something the caller can mend. The message names the cause and the fix."""
+
+
+class AccuracyWarning(UserWarning):
+    """A compressed model is, or may be, further from the original than was asked."""
+
+
+def unknown(what: str, value: object, choices: Iterable[str]) -> InputError:
+    """The error for a value outside a fixed list, with the nearest spelling if there is one."""
+    choices = list(choices)
+    near = difflib.get_close_matches(str(value).lower(), choices, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return InputError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def require_counts(**counts: int | None) -> None:
+    """Refuse any argument that is given and is not a whole number from 1 up."""
+    for name, value in counts.items():
+        if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or value < 1):
+            raise InputError(f"{name}={value!r} is not a count; pass a whole number, 1 or more.")
+
+
+def require_positive(**amounts: float) -> None:
+    """Refuse any argument that is not a finite number above zero."""
+    for name, value in amounts.items():
+        if not isinstance(value, Real) or not math.isfinite(value) or value <= 0:
+            raise InputError(f"{name}={value!r} is out of range; pass a number above 0.")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ")[:300] if lines else type(error).__name__

@@ -1,0 +1,63 @@
+"""Fit a run into ``minutes``: time a few rows, then decide how many can be afforded."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+
+import datasets
+
+from recipes.data import sample_rows
+from recipes.errors import InputError
+from recipes.measure import Predictor
+
+MOST_TUNING_ROWS = 512
+FEWEST_ROWS = 32
+# Costs that can't be timed before they are paid, in seconds. They are generous for 2 cores.
+_EXPORT_PER_MILLION_WEIGHTS, _TRACE, _FIXED = 0.15, 20.0, 2.0
+_TIMING_ROWS = 150  # the shortest timing costs about as much as scoring this many rows
+
+
+@dataclass(frozen=True)
+class Budget:
+    deadline: float  # on the time.monotonic clock
+    row_seconds: float  # to score one row with both the original and a candidate
+    tuning_rows: int
+    held_out_rows: int
+
+    def left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def left_to_search(self) -> float:
+        """What remains once the final measure is set aside."""
+        return self.left() - (self.held_out_rows + _TIMING_ROWS) * self.row_seconds - _FIXED
+
+
+def plan_budget(
+    deadline: float,
+    minutes: float,
+    original: Predictor,
+    tuning: datasets.Dataset,
+    held_out: datasets.Dataset,
+    *,
+    weights: int,
+    traced: bool,
+) -> Budget:
+    """Size both sets of rows to the time left. Held-out rows come first, since they decide the verdict."""
+    probe = sample_rows(held_out, 16)
+    original(probe[:1])  # the first call pays for one-off set-up
+    before = time.monotonic()
+    original.predict(probe)
+    row_seconds = 2 * (time.monotonic() - before) / len(probe)
+    overhead = _FIXED + _EXPORT_PER_MILLION_WEIGHTS * weights / 1e6 + _TRACE * traced + _TIMING_ROWS * row_seconds
+    affordable = (deadline - time.monotonic() - overhead) / row_seconds
+    if affordable < 4 * FEWEST_ROWS:
+        least = minutes + (4 * FEWEST_ROWS - affordable) * row_seconds / 60
+        raise InputError(
+            f"minutes={minutes:g} is too short to export and measure this model on this machine. "
+            f"Pass at least {math.ceil(least * 12) / 10:g}."
+        )
+    held_out_rows = min(len(held_out), int(affordable / 2))
+    tuning_rows = min(len(tuning), MOST_TUNING_ROWS, max(FEWEST_ROWS, int((affordable - held_out_rows) / 4)))
+    return Budget(deadline, row_seconds, tuning_rows, held_out_rows)

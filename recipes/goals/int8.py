@@ -1,0 +1,108 @@
+"""The goal ``int8``: smooth, round, and keep in float only the layers that would break the promise."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import datasets
+import numpy as np
+
+from recipes import progress
+from recipes.data import sample_rows
+from recipes.goals.budget import Budget
+from recipes.goals.workspace import Workspace
+from recipes.measure import Predictor
+from recipes.quantize import layer_sensitivity, smoothing_scales
+from recipes.runtime import Exporter
+from recipes.tensor import round_weights
+
+CALIBRATION_ROWS = 64  # outlier channels are the same in nearly every text, so a few rows find them
+SENSITIVITY_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Outcome:
+    float_layers: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def write_int8(
+    path: Path,
+    exporter: Exporter,
+    original: Predictor,
+    tuning: datasets.Dataset,
+    workspace: Workspace,
+    budget: Budget,
+    *,
+    allowed: float,
+    batch_size: int,
+    batch_invariant: bool,
+) -> Outcome:
+    """Write the file with the fewest float layers whose distance from the original on ``tuning`` is ``allowed``."""
+    model = exporter.model
+    scales = smoothing_scales(model, _one_by_one(original, tuning, min(CALIBRATION_ROWS, len(tuning) // 2 + 1)))
+    plan = replace(round_weights(model, input_scales=scales), batch_invariant=batch_invariant)
+    reference = workspace.remember(f"tuning-{len(tuning)}", lambda: original.predict(tuning, what="Tuning"))
+    worst_first: list[str] = []
+    on_disk: int | None = None
+
+    def write(count: int) -> Path:
+        nonlocal on_disk
+        if on_disk != count:
+            exporter.write(path, plan.without(worst_first[:count]))
+            on_disk = count
+        return path
+
+    def passes(count: int) -> bool:
+        outputs = workspace.remember(
+            f"tuning-{len(tuning)}-float-{count}",
+            lambda: original.using(write(count)).predict(tuning, batch_size, f"Trying {count} float layers"),
+        )
+        return original.task.distance(outputs, reference) <= allowed + 1e-5  # float graphs differ by about this
+
+    started = time.monotonic()
+    count, notes = 0, []
+    if not passes(0):
+        trial_seconds = max(time.monotonic() - started, len(tuning) * budget.row_seconds / 2)
+        worst_first += workspace.remember(
+            f"ranking-{len(tuning)}",
+            lambda: list(layer_sensitivity(model, plan, _one_by_one(original, tuning, SENSITIVITY_ROWS))),
+        ).tolist()
+        count, finished = fewest(passes, len(worst_first), lambda: budget.left_to_search() > 3 * trial_seconds)
+        if not finished:
+            notes.append("Time ran out while choosing which layers stay in float. Raise minutes for a better choice.")
+        if count == len(worst_first):
+            notes.append("No layer could be int8 within max_drop, so this file is in float. Try a larger max_drop.")
+    write(count)
+    return Outcome(tuple(name.removesuffix(".weight") for name in worst_first[:count]), tuple(notes))
+
+
+def fewest(passes: Callable[[int], bool], most: int, time_left: Callable[[], bool]) -> tuple[int, bool]:
+    """The least count from 1 to ``most`` that passes, by doubling and then halving, and whether the search ended.
+
+    ``most`` itself is taken to pass. Out of time, the answer is the least count known to pass, or else the next that
+    would have been tried.
+    """
+    failing, passing = 0, most
+    while passing - failing > 1:
+        doubling = passing == most and 2 * failing < most
+        count = max(1, 2 * failing) if doubling else (failing + passing) // 2
+        if not time_left():
+            return (count if doubling else passing), False
+        if passes(count):
+            passing = count
+        else:
+            failing = count
+    return passing, True
+
+
+def _one_by_one(predictor: Predictor, rows: datasets.Dataset, count: int) -> Iterator[dict[str, np.ndarray]]:
+    """Model inputs with no padding, whose activations would otherwise be counted."""
+    rows = sample_rows(rows, count)
+    with progress.bar("Calibrating", len(rows)) as bar:
+        for row in rows.iter(1):
+            yield predictor.encode(row)
+            bar.update()

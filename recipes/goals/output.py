@@ -1,0 +1,79 @@
+"""The ``out`` folder: what goes into it, and what may be replaced there."""
+
+from __future__ import annotations
+
+import copy
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from recipes import files
+from recipes.errors import InputError
+from recipes.goals.readme import readme
+from recipes.measure import Report
+
+MODEL = "model.onnx"
+_ALWAYS = (MODEL, f"{MODEL}.data", "README.md", "report.json", "config.json")
+
+
+def save_companions(folder: Path, config: Any, tokenizer: Any, inputs: Sequence[str], max_length: int) -> None:
+    """The config, and a tokenizer that makes just these inputs, cuts at ``max_length`` and pads to the longest."""
+    config.to_json_file(folder / "config.json")
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.model_max_length = max_length
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = list(inputs)
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        backend.enable_truncation(max_length, direction=tokenizer.truncation_side)
+        backend.enable_padding(
+            direction=tokenizer.padding_side,
+            pad_id=tokenizer.pad_token_id,
+            pad_type_id=tokenizer.pad_token_type_id,
+            pad_token=tokenizer.pad_token,
+        )
+    tokenizer.save_pretrained(folder)
+
+
+def require_room(out: Path, draft: Path | None = None) -> None:
+    """Refuse an ``out`` that can't be written, or where one of our names is taken by a file that isn't ours."""
+    files.require_writable(out)
+    wanted = {*_ALWAYS, *(path.name for path in (draft.iterdir() if draft else ()))}
+    ours = _our_files(_previous(out))
+    if taken := sorted(
+        name for name in wanted if (out / name).is_dir() or ((out / name).exists() and name not in ours)
+    ):
+        raise InputError(
+            f"{out} already holds {', '.join(taken)}, which compress did not write and will not replace. "
+            "Pass a new folder as out."
+        )
+
+
+def publish(draft: Path, out: Path, report: Report, *, pairs: bool, classes: Sequence[str]) -> Report:
+    """Move the draft into ``out`` with its report and README, unless that would replace a better result."""
+    require_room(out, draft)
+    previous = _previous(out)
+    if previous and previous.verdict == "met" and report.verdict != "met" and (out / MODEL).is_file():
+        note = "Nothing was written: out holds a model that met its promise. To keep this one, pass another out."
+        return replace(report, notes=(*report.notes, note))
+    report = replace(
+        report, files=tuple(sorted({path.name for path in draft.iterdir()} | {"README.md", "report.json"}))
+    )
+    with files.staging(out, stale=_our_files(previous)) as staged:
+        for path in list(draft.iterdir()):
+            shutil.move(path, staged)
+        (staged / "README.md").write_text(readme(report, pairs=pairs, classes=classes), encoding="utf-8")
+        report.save(staged / "report.json")
+    return report
+
+
+def _previous(out: Path) -> Report | None:
+    try:
+        return Report.load(out / "report.json")
+    except InputError:
+        return None
+
+
+def _our_files(previous: Report | None) -> set[str]:
+    """Plain names only, so that an edited report can't point outside the folder."""
+    return {name for name in (previous.files if previous else ()) if Path(name).name == name and name != ".."}

@@ -1,0 +1,78 @@
+"""Back ends: padded token ids in, logits out. They know nothing of tasks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from recipes import machine
+from recipes.errors import InputError, first_line
+from recipes.models import input_names
+from recipes.runtime.session import file_size, open_session
+from recipes.tensor.dynamic import computes_in_int8, saved_size
+
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+class Backend(Protocol):
+    inputs: Sequence[str]
+    threads: int
+    batch_sensitive: bool  # whether a row's result may depend on the other rows in its batch
+
+    def __call__(self, feed: Mapping[str, np.ndarray]) -> np.ndarray: ...
+
+    def size(self) -> int:
+        """Bytes on disk."""
+
+
+class TorchBackend:
+    """A model on the CPU, in eval mode."""
+
+    def __init__(self, model: Any, tokenizer: Any, threads: int, size: int | None = None) -> None:
+        self.model, self.threads, self._size = model, threads, size
+        self.inputs: Sequence[str] = input_names(model, tokenizer)
+        self.batch_sensitive = computes_in_int8(model)
+
+    def __call__(self, feed: Mapping[str, np.ndarray]) -> np.ndarray:
+        with machine.torch_threads(self.threads), torch.no_grad():
+            tensors = {name: torch.from_numpy(feed[name]) for name in self.inputs}
+            return self.model(**tensors, return_dict=True).logits.numpy()
+
+    def size(self) -> int:
+        return self._size or saved_size(self.model)
+
+
+class OnnxBackend:
+    """Any ONNX classifier whose inputs have the names that transformers uses."""
+
+    batch_sensitive = True
+
+    def __init__(self, path: str | os.PathLike[str], threads: int) -> None:
+        self.path, self.threads, self.session = path, threads, open_session(path, threads)
+        self._types = {x.name: np.int32 if "int32" in x.type else np.int64 for x in self.session.get_inputs()}
+        self.inputs: Sequence[str] = list(self._types)
+        if not set(self.inputs) <= set(_INPUTS):
+            raise InputError(
+                f"{path} takes {self.inputs}, but a tokenizer makes {_INPUTS}. Export it with those names."
+            )
+        outputs = {output.name: output.shape for output in self.session.get_outputs()}
+        self._output = "logits" if "logits" in outputs else next(iter(outputs))
+        if len(outputs[self._output]) > 2:
+            raise InputError(f"{path} gives an output for each token. Pass a classifier or a regressor of whole texts.")
+
+    def __call__(self, feed: Mapping[str, np.ndarray]) -> np.ndarray:
+        arrays = {name: feed[name].astype(kind, copy=False) for name, kind in self._types.items()}
+        try:
+            return self.session.run([self._output], arrays)[0]
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise InputError(
+                f"{self.path} failed on a batch of shape {feed['input_ids'].shape} ({first_line(error)}). "
+                "Check that the tokenizer is its own, and that it was exported with free batch and length."
+            ) from error
+
+    def size(self) -> int:
+        return file_size(self.path)

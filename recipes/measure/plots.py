@@ -1,0 +1,51 @@
+"""Figures. They are made without pyplot, so they need no display and leave no global state."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from recipes.measure.report import Report
+
+GREY, BLUE = "#9aa0a6", "#1f77b4"
+
+
+def bars(axes: Any, values: Mapping[str, float], label: str, form: str = "{:.1f}") -> None:
+    """Labelled horizontal bars, from the top down. The first, which the others are compared with, is grey."""
+    drawn = axes.barh(list(values), list(values.values()), color=[GREY, *[BLUE] * (len(values) - 1)], height=0.6)
+    axes.bar_label(drawn, fmt=form, padding=3)
+    axes.set(xlabel=label, ylim=(len(values) - 0.5, -0.5))
+    axes.margins(x=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def report_figure(report: Report) -> Figure:
+    """Latency, size, and the change in the main metric with its interval."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 1.1 + 0.4 * len(report.rows)), layout="constrained", facecolor="white")
+    speed, size, quality = figure.subplots(1, 3, sharey=True)
+    latencies = {row.variant: row.latency_ms or 0 for row in report.rows}
+    bars(speed, latencies, f"median ms for a batch of {report.batch_size}")
+    bars(size, {row.variant: row.bytes / 1e6 for row in report.rows}, "MB on disk")
+    quality.axvline(0, color=GREY, linewidth=1)
+    for position, row in enumerate(report.rows):
+        if row.change is not None and row.interval is not None:
+            quality.plot([100 * end for end in row.interval], [position] * 2, color=BLUE)
+            quality.plot(100 * row.change, position, "o", color=BLUE)
+    if report.max_drop is not None:
+        quality.axvline(-100 * report.max_drop, color="#d62728", linestyle="--", linewidth=1, label="max_drop")
+        quality.legend(frameon=False, loc="upper right")
+    quality.set_xlabel(f"change in {report.metric}, points (95% interval)")
+    quality.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def png(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=100, bbox_inches="tight")
+    return file.getvalue()

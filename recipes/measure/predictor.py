@@ -1,0 +1,94 @@
+"""From text to outputs, by the same code for every back end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+
+from recipes import machine, progress
+from recipes.measure.backends import Backend, OnnxBackend, TorchBackend
+from recipes.models import Checkpoint, for_inference
+from recipes.models.checkpoint import token_limit
+from recipes.tasks import Task, find_task
+
+BULK_BATCH = 32  # rows a call where only throughput matters
+
+
+@dataclass(frozen=True)
+class Predictor:
+    backend: Backend
+    tokenizer: Any
+    task: Task
+    max_length: int
+    pad_to_max: bool = False  # pad every batch to max_length, not to its longest row; only to show what that costs
+
+    @classmethod
+    def of(
+        cls,
+        checkpoint: Checkpoint,
+        rows: datasets.Dataset,
+        *,
+        max_length: int | None = None,
+        threads: int | None = None,
+        label_names: Sequence[str] | None = None,
+        metrics: Sequence[str] = (),
+    ) -> Predictor:
+        """The checkpoint in PyTorch, with the task that it and these rows make."""
+        model, tokenizer = checkpoint.model, checkpoint.tokenizer
+        task = find_task(model.config, rows, label_names=label_names, metrics=metrics)
+        backend = TorchBackend(model, tokenizer, threads or machine.usable_cores(), checkpoint.size)
+        return cls(backend, tokenizer, task, token_limit(model.config, tokenizer, max_length))
+
+    def using(self, model: torch.nn.Module | str | os.PathLike[str] | Backend, **changes: Any) -> Predictor:
+        """The same text handling in front of another variant: a PyTorch model, an ONNX file or a back end."""
+        if isinstance(model, torch.nn.Module):
+            model = TorchBackend(for_inference(model), self.tokenizer, self.backend.threads)
+        elif isinstance(model, str | os.PathLike):
+            model = OnnxBackend(model, self.backend.threads)
+        return replace(self, backend=model, **changes)
+
+    def encode(self, batch: Mapping[str, list[Any]]) -> dict[str, np.ndarray]:
+        """The back end's inputs for a mapping of columns, such as ``rows[:8]``."""
+        encoded = self.task.encode(
+            batch,
+            self.tokenizer,
+            self.max_length,
+            padding="max_length" if self.pad_to_max else "longest",
+            return_attention_mask=True,
+            return_token_type_ids="token_type_ids" in self.backend.inputs,
+        )
+        return {name: np.array(encoded[name], dtype=np.int64) for name in self.backend.inputs}
+
+    def __call__(self, batch: Mapping[str, list[Any]]) -> np.ndarray:
+        """Logits for one batch, in the model's order of classes."""
+        return self.backend(self.encode(batch))
+
+    def predict(self, rows: datasets.Dataset, batch_size: int = 1, what: str = "Scoring") -> np.ndarray:
+        """Logits for all the rows, as a service that takes them in order, ``batch_size`` at a time, would give them.
+
+        Where batches can't change the result, the rows are batched in whichever way is fastest.
+        """
+        free = not self.backend.batch_sensitive
+        batches = self.batches(rows, BULK_BATCH if free else batch_size, by_length=free)
+        outputs = []
+        with progress.bar(what, len(rows)) as bar:
+            for indices in batches:
+                outputs.append(self(rows[indices]).copy())  # a view would keep the back end's buffer alive
+                bar.update(len(indices))
+        return np.concatenate(outputs)[np.argsort(np.concatenate(batches))]
+
+    def batches(self, rows: datasets.Dataset, batch_size: int, *, by_length: bool = False) -> list[list[int]]:
+        """Row numbers for each batch. ``by_length`` puts rows of like length together, so that little is padding."""
+        order = np.argsort(self.lengths(rows), kind="stable") if by_length else np.arange(len(rows))
+        return [order[start : start + batch_size].tolist() for start in range(0, len(rows), batch_size)]
+
+    def lengths(self, rows: datasets.Dataset) -> np.ndarray:
+        """Each row's number of tokens, after cutting."""
+        chunks = (self.task.encode(chunk, self.tokenizer, self.max_length) for chunk in rows.iter(1024))
+        return np.array([len(ids) for chunk in chunks for ids in chunk["input_ids"]])

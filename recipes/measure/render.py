@@ -1,0 +1,107 @@
+"""A report as text, Markdown or HTML."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from html import escape
+from typing import TYPE_CHECKING
+
+from tabulate import tabulate
+
+if TYPE_CHECKING:
+    from recipes.measure.report import Report, Row
+
+_WRITERS = {
+    "direct": "Graph: written directly from the weights, with attention, GELU and LayerNorm fused.",
+    "torch.onnx.export": "Graph: traced by torch.onnx.export, the fallback, so attention is not fused.",
+}
+_ADVICE = {
+    "met": "",
+    "unclear": " The interval reaches both sides of the limit; more held-out rows would settle it.",
+    "missed": " Try batch_invariant, tuning rows more like the held-out ones, or a larger max_drop.",
+}
+
+
+def text(report: Report) -> str:
+    below = [textwrap.fill(line, 110, subsequent_indent="  ") for line in _lines_below(report)]
+    return "\n".join([_title(report), "", _table(report, "simple", "\n"), "", *below])
+
+
+def markdown(report: Report) -> str:
+    def plain(line: str) -> str:
+        return re.sub(r"([\\`*\[\]|])", r"\\\1", escape(" ".join(line.split()), quote=False))
+
+    below = [f"- {plain(line)}" for line in _lines_below(report)]
+    return "\n".join([plain(_title(report)), "", _table(report, "pipe"), "", *below])
+
+
+def html(report: Report) -> str:
+    below = "<br>".join(escape(line) for line in _lines_below(report))
+    return f"<p><b>{escape(_title(report))}</b></p>{_table(report, 'html')}<p><small>{below}</small></p>"
+
+
+def verdict_line(report: Report) -> str:
+    row, advice = report.rows[-1], _ADVICE[str(report.verdict)]
+    if report.verdict == "missed" and report.goal is None:
+        advice = ""
+    return (
+        f"Verdict: {report.verdict}. The change in {report.metric} is {_change(row)} points, "
+        f"and max_drop allows a loss of {(report.max_drop or 0) * 100:g}.{advice}"
+    )
+
+
+def _title(report: Report) -> str:
+    return f"{report.model or 'The model'} on {report.data}, {report.eval_rows:,} rows"
+
+
+def _table(report: Report, style: str, gap: str = " ") -> str:
+    def number(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    metrics = list(report.rows[0].metrics)
+    headers = ["variant", *metrics, f"change, points{gap}(95% interval)", "agreement", "MB"]
+    headers += [f"median{gap}ms", f"p95{gap}ms", "rows/s"]
+    cells = [
+        [
+            row.variant,
+            *(number(row.metrics[name], ".4f") for name in metrics),
+            _change(row),
+            number(row.agreement, ".1%"),
+            number(row.bytes / 1e6, ".1f" if row.bytes >= 1e6 else ".3f"),
+            number(row.latency_ms, ".2f"),
+            number(row.latency_p95_ms, ".2f"),
+            number(row.rows_per_second, ",.0f"),
+        ]
+        for row in report.rows
+    ]
+    align = ["left", *["right"] * (len(headers) - 1)]
+    return str(tabulate(cells, headers, style, disable_numparse=True, colalign=align))
+
+
+def _change(row: Row) -> str:
+    if row.change is None or row.interval is None:
+        return ""
+    return f"{row.change * 100:+.2f} ({row.interval[0] * 100:+.2f} to {row.interval[1] * 100:+.2f})"
+
+
+def _lines_below(report: Report) -> list[str]:
+    lines, first, last = [], report.rows[0], report.rows[-1]
+    if report.verdict:
+        lines.append(verdict_line(report))
+        if first.latency_ms and last.latency_ms:
+            lines.append(
+                f"{last.variant} has {first.latency_ms / last.latency_ms:.2f}x the speed of {first.variant}, "
+                f"in {last.bytes / first.bytes:.0%} of its bytes."
+            )
+    if report.writer:
+        lines.append(_WRITERS[report.writer])
+    if report.float_layers:
+        lines.append(f"Kept in float to stay within max_drop: {', '.join(report.float_layers)}.")
+    return [
+        *lines,
+        *report.notes,
+        f"Times are from text to outputs: ms for a batch of {report.batch_size}, and rows/s in batches of "
+        f"{report.throughput_batch_size} sorted by length.",
+        "; ".join(f"{name} {value}" for name, value in report.environment.items()),
+    ]

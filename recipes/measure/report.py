@@ -1,0 +1,106 @@
+"""The table that every recipe ends in, and its file, ``report.json``."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from recipes import files
+from recipes.errors import AccuracyWarning, InputError
+from recipes.measure import plots, render
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Row:
+    """One variant. Metrics are on a 0-1 scale. The original has no change, interval or agreement."""
+
+    variant: str
+    metrics: dict[str, float]
+    bytes: int
+    change: float | None = None  # in the main metric, from the original; negative is a loss
+    interval: tuple[float, float] | None = None  # paired, 95%
+    agreement: float | None = None
+    latency_ms: float | None = None  # median, for one call from text to outputs
+    latency_p95_ms: float | None = None
+    rows_per_second: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """``print`` gives text, a notebook shows a table and a plot, and ``report["original"]`` is one of the ``rows``."""
+
+    rows: tuple[Row, ...]
+    model: str
+    data: str
+    eval_rows: int
+    metric: str  # the main one
+    labelled: bool
+    batch_size: int
+    throughput_batch_size: int
+    max_length: int
+    environment: dict[str, str]
+    max_drop: float | None = None
+    verdict: str | None = None  # of the last row: "met", "unclear" or "missed"
+    notes: tuple[str, ...] = ()
+    goal: str | None = None  # this and the rest are set by compress
+    writer: str | None = None
+    float_layers: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()  # what was written to out
+
+    def __getitem__(self, variant: str) -> Row:
+        return {row.variant: row for row in self.rows}[variant]
+
+    def __repr__(self) -> str:
+        return render.text(self)
+
+    def _repr_html_(self) -> str:
+        return render.html(self)
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        display({"text/plain": repr(self), "text/html": self._repr_html_()}, raw=True)
+        display({"image/png": plots.png(self.plot()), "text/plain": "<plot of the report>"}, raw=True)
+
+    def plot(self) -> Figure:
+        return plots.report_figure(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2) + "\n"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with files.staging(Path(path).parent) as folder:
+            (folder / Path(path).name).write_text(self.to_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Read a ``report.json``, or the one in a folder."""
+        path = Path(path, "report.json") if Path(path).is_dir() else Path(path)
+        try:
+            saved = json.loads(path.read_text(encoding="utf-8"))
+            if saved["format"] <= FORMAT:
+                return _build(cls, saved | {"rows": [_build(Row, row) for row in saved["rows"]]})
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"Can't read a report from {path} ({error}). Pass one that recipes wrote.") from error
+        raise InputError(f"{path} has format {saved['format']}, newer than {FORMAT}. Upgrade compression-recipes.")
+
+    def warn_unless_met(self) -> None:
+        if self.verdict in ("unclear", "missed"):
+            warnings.warn(render.verdict_line(self), AccuracyWarning, stacklevel=3)
+
+
+def _build(kind: Any, saved: dict[str, Any]) -> Any:
+    known = {field.name: saved[field.name] for field in fields(kind) if field.name in saved}
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in known.items()})

@@ -1,0 +1,39 @@
+"""Progress bars, on standard error. ``RECIPES_PROGRESS=0`` turns them off."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+
+def enabled() -> bool:
+    return os.environ.get("RECIPES_PROGRESS", "1") != "0"
+
+
+def bar(what: str, total: int | None, unit: str = "row", **options: Any) -> tqdm:
+    """A bar that shows only once the work has taken a second, and clears itself at the end."""
+    return tqdm(desc=what, total=total, unit=unit, delay=1, leave=False, disable=not enabled(), **options)
+
+
+@contextmanager
+def waiting(what: str) -> Iterator[None]:
+    """A running clock, for one long call that has no steps to count."""
+    done = threading.Event()
+    with bar(what, None, bar_format="{desc}: {elapsed}") as clock:
+
+        def tick() -> None:
+            while not done.wait(1):
+                clock.update()
+
+        ticker = threading.Thread(target=tick, daemon=True)
+        ticker.start()
+        try:
+            yield
+        finally:
+            done.set()
+            ticker.join()

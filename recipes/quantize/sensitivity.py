@@ -1,0 +1,56 @@
+"""Rank layers by how far rounding each one alone moves the model's outputs.
+
+Trying them one at a time would take a pass over the data for each. To first order, an error e in a layer's output
+moves a logit by ``sum(e * gradient of the logit at that output)``, so one forward and one backward pass give all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recipes.quantize.observing import observing
+from recipes.tensor import Int8Plan, quantize_affine, quantize_symmetric
+
+
+def layer_sensitivity(model: Any, plan: Int8Plan, batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    """For each weight in the plan, worst first, the RMS shift that it causes in the lead of the top logit.
+
+    ``batches`` are model inputs of one unpadded row each. The model is not changed.
+    """
+    rounded = {name: weight.dequantize() for name, weight in plan.weights.items()}
+    squares, count = dict.fromkeys(rounded, 0.0), 0
+    seen: list[tuple[str, Tensor, Tensor]] = []
+
+    def watch(name: str, layer: nn.Module, x: Tensor, y: Tensor) -> Tensor | None:
+        if name not in rounded:
+            return None
+        with torch.no_grad():
+            error = _int8_output(layer, x, rounded[name], plan.input_scales.get(name), plan.batch_invariant) - y
+        nudge = torch.zeros_like(y, requires_grad=True)  # its gradient is the output's, even in a frozen model
+        seen.append((name, nudge, error))
+        return y + nudge
+
+    with observing(model, watch), torch.enable_grad():
+        for batch in batches:
+            seen.clear()
+            logits = model(**{name: torch.as_tensor(ids) for name, ids in batch.items()}, return_dict=True).logits[0]
+            lead = logits[0] if len(logits) == 1 else logits.topk(2).values.diff().sum()
+            gradients = torch.autograd.grad(lead, [nudge for _, nudge, _ in seen], materialize_grads=True)
+            for (name, _, error), gradient in zip(seen, gradients, strict=True):
+                squares[name] += float((gradient * error).sum()) ** 2
+            count += 1
+    return {name: (squares[name] / count) ** 0.5 for name in sorted(squares, key=lambda name: -squares[name])}
+
+
+def _int8_output(layer: Any, x: Tensor, weight: Tensor, input_scales: Tensor | None, by_token: bool) -> Tensor:
+    """What the ONNX graph computes for this layer, imitated in float."""
+    if isinstance(layer, nn.Embedding):
+        return functional.embedding(x, weight)
+    rows = (x if input_scales is None else x / input_scales).reshape(-1, x.shape[-1])
+    codes = quantize_symmetric(rows, per_channel=True) if by_token else quantize_affine(rows)
+    return functional.linear(codes.dequantize().view(x.shape), weight, layer.bias)

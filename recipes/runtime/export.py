@@ -1,0 +1,162 @@
+"""From a PyTorch model to an ONNX file that has been checked against it."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from recipes import files, progress
+from recipes.errors import AccuracyWarning, InputError, first_line
+from recipes.models import find_encoder, for_inference, input_names
+from recipes.models.checkpoint import quiet_transformers, token_limit
+from recipes.runtime.direct import write_direct
+from recipes.runtime.graph import Graph
+from recipes.runtime.session import open_session
+from recipes.runtime.traced import trace, write_traced
+from recipes.tasks import check_task_name
+from recipes.tensor import Int8Plan, quantized_weights, round_weights
+from recipes.tensor.dynamic import with_float_layers
+
+FLOAT_TOLERANCE = 1e-3  # errors are relative, in the L2 norm; a right float graph is near 1e-6
+INT8_TOLERANCE = 0.5  # int8 is usually within a few percent; beyond this the file predicts noise
+
+
+@dataclass(frozen=True)
+class Export:
+    """A written file. It can be used wherever a path can."""
+
+    path: Path
+    writer: str  # "direct", or "torch.onnx.export" for the fallback
+    error: float  # from float PyTorch on made-up padded batches, relative
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def export_onnx(
+    model: Any,
+    path: str | os.PathLike[str],
+    int8: bool = False,
+    *,
+    tokenizer: Any = None,
+    task: str | None = None,
+    batch_invariant: bool = False,
+) -> Export:
+    """Write a loaded transformers encoder as ONNX, with free batch and length. The model is not changed.
+
+    ``int8`` rounds the linear and embedding weights without looking at any data; ``compress`` calibrates and
+    measures too. Layers that PyTorch has already quantized keep their integers. ``tokenizer`` decides whether the
+    graph takes ``token_type_ids``. The outputs are those of the model's head, so ``task`` is only checked to be a
+    known name. ``batch_invariant`` makes an int8 result independent of the other texts in its batch, at some cost in
+    speed.
+    """
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
+        raise InputError(f"model is a {type(model).__name__}. Load it with transformers, or use recipes.compress.")
+    check_task_name(task)
+    if Path(path).is_dir():
+        raise InputError(f"{path} is a folder. Pass a file name, such as {Path(path, 'model.onnx')}.")
+    files.require_writable(Path(path).parent)
+    kept = quantized_weights(model)
+    exporter = Exporter(with_float_layers(model), tokenizer)
+    plan = round_weights(exporter.model) if int8 else Int8Plan()
+    result = exporter.write(path, replace(plan, weights={**plan.weights, **kept}, batch_invariant=batch_invariant))
+    if not result.error <= INT8_TOLERANCE:
+        warnings.warn(
+            f"In int8, {path} is {result.error:.0%} away from the float model. "
+            "Use recipes.compress, which finds the layers that cause this.",
+            AccuracyWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+class Exporter:
+    """Finds a way to write this model that agrees with PyTorch in float, then writes it under any ``Int8Plan``."""
+
+    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        self.model = for_inference(model)
+        self.inputs = input_names(self.model, tokenizer)
+        self._probes = [self._made_up(3, 13), self._made_up(1, 6), self._made_up(2, 150)]
+        with torch.no_grad(), quiet_transformers():
+            results = [self.model(**probe, return_dict=True) for probe in self._probes]
+        self._expected = [{k: v.numpy() for k, v in result.items() if torch.is_tensor(v)} for result in results]
+        if not all(np.isfinite(value).all() for value in self._expected[0].values()):
+            raise InputError("The model's own outputs are NaN or infinite. Use a checkpoint from before it diverged.")
+        failures = []
+        with progress.waiting("Checking the graph"), tempfile.TemporaryDirectory() as folder:
+            for writer, prepare in self._ways():
+                try:
+                    self.writer, self._fill = writer, prepare()
+                    error = self._write(Path(folder, "float.onnx"), Int8Plan())
+                except OSError:
+                    raise
+                except Exception as failure:  # exporters raise anything
+                    failures.append(first_line(failure.__cause__ or failure))
+                    continue
+                if error <= FLOAT_TOLERANCE:
+                    return
+                failures.append(f"its outputs were {error:.2%} away from PyTorch's")
+        raise InputError(
+            f"This {type(model).__name__} can't be written as ONNX ({'; then '.join(failures)}). "
+            "recipes.quantize.dynamic_int8(model) gives an int8 model that runs in PyTorch."
+        )
+
+    def write(self, path: str | os.PathLike[str], plan: Int8Plan | None = None) -> Export:
+        """Write the file, which appears whole or not at all. With no plan it is in float."""
+        path = Path(path)
+        with progress.waiting("Writing the graph"), files.staging(path.parent, stale=[f"{path.name}.data"]) as folder:
+            error = self._write(folder / path.name, plan or Int8Plan())
+        return Export(path, self.writer, error)
+
+    def _write(self, path: Path, plan: Int8Plan) -> float:
+        graph = Graph(self.model, plan)
+        self._fill(graph)
+        graph.save(path)
+        del graph
+        session = open_session(path)
+        found, wanted = [], []
+        for probe, expected in zip(self._probes, self._expected, strict=True):
+            outputs = session.run(list(expected), {name: tensor.numpy() for name, tensor in probe.items()})
+            for output, value in zip(outputs, expected.values(), strict=True):
+                found.append(output.reshape(value.shape).ravel())
+                wanted.append(value.ravel())
+        difference = np.linalg.norm(np.concatenate(found) - np.concatenate(wanted))
+        return float(difference / max(float(np.linalg.norm(np.concatenate(wanted))), 1e-12))
+
+    def _ways(self) -> Iterator[tuple[str, Callable[[], Callable[[Graph], None]]]]:
+        if (encoder := find_encoder(self.model)) is not None:
+            yield "direct", lambda: partial(write_direct, encoder=encoder, inputs=self.inputs)
+        for dynamo in (True, False):
+            yield "torch.onnx.export", partial(self._trace, dynamo)
+
+    def _trace(self, dynamo: bool) -> Callable[[Graph], None]:
+        traced = trace(self.model, self._probes[0], list(self._expected[0]), dynamo=dynamo)
+        shapes = {}
+        for name, value in self._expected[0].items():
+            sizes = zip(value.shape, self._expected[1][name].shape, strict=True)
+            shapes[name] = [a if a == b else "length" if axis else "batch" for axis, (a, b) in enumerate(sizes)]
+        return partial(write_traced, traced=traced, inputs=self.inputs, shapes=shapes)
+
+    def _made_up(self, batch: int, length: int) -> dict[str, torch.Tensor]:
+        """Random tokens in two segments, each row shorter than the one before."""
+        config, generator = self.model.config, torch.Generator().manual_seed(batch)
+        length = min(length, token_limit(config))
+        columns = torch.arange(length)
+        mask = (columns < (length * (batch + 1 - torch.arange(batch)) // (batch + 1))[:, None]).long()
+        vocabulary = getattr(config, "vocab_size", 256)
+        ids = torch.randint(min(5, vocabulary - 1), vocabulary, (batch, length), generator=generator)
+        tensors = {
+            "input_ids": ids.where(mask.bool(), getattr(config, "pad_token_id", None) or 0),
+            "attention_mask": mask,
+            "token_type_ids": mask * (columns >= length // 3) * (getattr(config, "type_vocab_size", 0) > 1),
+        }
+        return {name: tensors[name] for name in self.inputs}

@@ -1,0 +1,116 @@
+"""The fallback for any other encoder: trace it with ``torch.onnx.export``.
+
+Linear and embedding layers are traced as placeholders, which ``Graph`` then fills in, in float or int8. So one trace
+serves every plan, a shared weight is stored once, and the large tensors never pass through the exporter, whose 2 GB
+limit therefore doesn't arise. Attention is left as the exporter writes it.
+"""
+
+from __future__ import annotations
+
+import copy
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from recipes.models.checkpoint import quiet_transformers
+from recipes.runtime.graph import OPSET, Graph
+from recipes.tensor import weight_layers
+
+_DOMAIN = "recipes"
+
+
+def trace(model: Any, example: Mapping[str, Tensor], outputs: Sequence[str], *, dynamo: bool) -> onnx.GraphProto:
+    """The model's graph, with free batch and length. ``example`` should be padded, or masking may be traced away."""
+    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    for index, layer in enumerate(weight_layers(twin)):
+        layer.forward = partial(_placeholder, layer, index, dynamo)
+    free = {0: "batch", 1: "length"}
+    shapes: dict[str, Any]
+    if dynamo:
+        shapes = {"dynamic_shapes": (tuple(dict.fromkeys(free, torch.export.Dim.DYNAMIC) for _ in example),)}
+    else:
+        shapes = {"dynamic_axes": dict.fromkeys(example, free), "f": (file := io.BytesIO())}
+    with _silence(), torch.no_grad():
+        twin.set_attn_implementation("eager")
+        program = torch.onnx.export(
+            _ByName(twin, list(example), outputs).eval(),
+            tuple(example.values()),
+            input_names=list(example),
+            output_names=[f"traced.{name}" for name in outputs],
+            opset_version=OPSET,
+            dynamo=dynamo,
+            verbose=False,
+            **shapes,
+        )
+    return (program.model_proto if program is not None else onnx.load_from_string(file.getvalue())).graph
+
+
+def write_traced(g: Graph, traced: onnx.GraphProto, inputs: Sequence[str], shapes: Mapping[str, list[Any]]) -> None:
+    layers: list[Any] = list(g.names)
+    for name in inputs:
+        g.input(name)
+    g.proto.graph.initializer.extend(traced.initializer)
+    for node in traced.node:
+        if node.domain == _DOMAIN:
+            layer = layers[node.attribute[0].i]
+            value = g.linear(node.input[0], layer) if isinstance(layer, nn.Linear) else g.lookup(node.input[0], layer)
+            node = onnx.helper.make_node("Identity", [value], node.output)
+        g.proto.graph.node.append(node)
+    for name, shape in shapes.items():
+        g.output(name, f"traced.{name}", shape)
+
+
+class _ByName(nn.Module):
+    """The exporter passes inputs by position, and models differ in their order. This passes them on by name."""
+
+    def __init__(self, model: nn.Module, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.inputs, self.outputs = model, inputs, outputs
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        result = self.model(**dict(zip(self.inputs, tensors, strict=True)), return_dict=True)
+        return tuple(result[name] for name in self.outputs)
+
+
+def _placeholder(layer: Any, index: int, dynamo: bool, x: Tensor) -> Tensor:
+    if not dynamo:
+        return _ScriptPlaceholder.apply(x, layer, index)
+    shape = [*x.shape[:-1], layer.out_features] if isinstance(layer, nn.Linear) else [*x.shape, layer.embedding_dim]
+    return torch.onnx.ops.symbolic(f"{_DOMAIN}::Layer", [x], {"index": index}, dtype=torch.float32, shape=shape)
+
+
+class _ScriptPlaceholder(torch.autograd.Function):
+    """The same placeholder for the older TorchScript exporter, which can trace some models that dynamo can't."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: Any, index: int) -> Tensor:
+        return type(layer).forward(layer, x)
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any, layer: Any, index: int) -> Any:
+        rank = x.type().dim()
+        sizes = None if rank is None else [None] * (rank + isinstance(layer, nn.Embedding))
+        y = graph.op(f"{_DOMAIN}::Layer", x, index_i=index)
+        return y.setType(x.type().with_dtype(torch.float32).with_sizes(sizes))
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """The exporters print pages of advice. What matters, whether the graph is right, is checked afterwards."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), quiet_transformers(), redirect_stdout(io.StringIO()) as sink:
+            warnings.simplefilter("ignore")
+            with redirect_stderr(sink):
+                yield
+    finally:
+        logging.disable(disabled)

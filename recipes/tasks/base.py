@@ -1,0 +1,62 @@
+"""What every task provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import numpy as np
+
+from recipes.errors import InputError, unknown
+from recipes.tasks.metrics import TaskMetric, metric_value
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """``outputs`` below is always the model's logits, one row of them for each row of data."""
+
+    metrics: tuple[str, ...]  # the first is the main one
+    notes: tuple[str, ...]  # what the report should say about how the model and the data were matched
+
+    def encode(self, rows: Mapping[str, list[Any]], tokenizer: Any, max_length: int, **options: Any) -> Any:
+        """Token ids for a mapping of columns, cut at ``max_length``. ``options`` go to the tokenizer."""
+        return tokenizer(rows["text"], rows.get("text_pair"), truncation=True, max_length=max_length, **options)
+
+    @abstractmethod
+    def decode(self, outputs: np.ndarray) -> np.ndarray:
+        """Predictions that compare with ``labels``."""
+
+    @abstractmethod
+    def labels(self, rows: datasets.Dataset) -> np.ndarray | None:
+        """The right answers, or None for unlabelled rows."""
+
+    @abstractmethod
+    def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        """How alike two models' predictions are; 1 is the same."""
+
+    def aligned(self, outputs: np.ndarray, source: Task) -> np.ndarray:
+        """The outputs of a model whose task is ``source``, laid out like those of this task's model."""
+        if type(source) is not type(self):
+            raise InputError("One model is a classifier and the other a regressor. Compare models of the same task.")
+        return outputs
+
+    def score(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        return dict(TaskMetric(self.metrics).compute(predictions=self.decode(outputs), references=labels))
+
+    def distance(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        """The loss in the main metric if the original were always right. Searches steer by it; it needs no labels."""
+        if not np.isfinite(outputs).all():
+            return 1.0
+        reference = self.decode(original)
+        best = metric_value(self.metrics[0], reference, reference)
+        return best - metric_value(self.metrics[0], self.decode(outputs), reference)
+
+
+def checked_metrics(names: Sequence[str], choices: Collection[str]) -> tuple[str, ...]:
+    for name in names:
+        if name not in choices:
+            raise unknown("metric", name, choices)
+    return tuple(names)

@@ -1,0 +1,114 @@
+"""One class for a text or a pair of texts. The data's classes are matched to the model's by name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import numpy as np
+from scipy.special import softmax
+
+from recipes.errors import InputError
+from recipes.tasks.base import Task, checked_metrics
+from recipes.tasks.metrics import CLASSIFICATION
+
+_RETRAIN = "Use a checkpoint that is fine-tuned on this data, or make one with recipes.fine_tune."
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    classes: tuple[str, ...]  # in the data's order, in which predictions and labels are numbered
+    columns: tuple[int, ...]  # for each of those, its column in the model's logits
+
+    @classmethod
+    def of(
+        cls, config: Any, rows: datasets.Dataset, metrics: tuple[str, ...], label_names: Sequence[str] | None = None
+    ) -> Classification:
+        own = model_classes(config, label_names)
+        label = rows.features.get("label")
+        if "float" in getattr(label, "dtype", ""):
+            raise InputError(f"The model has {len(own)} classes, but the data's labels are scores. {_RETRAIN}")
+        classes, columns, notes = own, list(range(len(own))), []
+        if isinstance(label, datasets.ClassLabel):
+            classes = list(label.names)
+            if len(classes) != len(own):
+                raise InputError(f"The model has {len(own)} classes, but the data has {len(classes)}. {_RETRAIN}")
+            if not _numbered(own) and not _numbered(classes):
+                columns = [_position(name, own) for name in classes]
+            elif not _numbered(classes):
+                notes.append(
+                    f"The model's classes have no names, so they were taken to be {', '.join(classes)}, in that "
+                    "order. If it was trained with another order, pass label_names."
+                )
+        choices = [name for name in CLASSIFICATION if name != "f1" or len(own) == 2]
+        metrics = checked_metrics(metrics or ("accuracy", "f1" if len(own) == 2 else "f1_macro"), choices)
+        task = cls(metrics, tuple(notes), tuple(classes), tuple(columns))
+        task.labels(rows)  # so that a stray label is refused now
+        return task
+
+    def decode(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs[:, self.columns].argmax(axis=1)
+
+    def labels(self, rows: datasets.Dataset) -> np.ndarray | None:
+        if "label" not in rows.features:
+            return None
+        values = rows[:]["label"]
+        if isinstance(values[0], str):
+            positions = {value: _position(value, self.classes) for value in dict.fromkeys(values)}
+            return np.array([positions[value] for value in values])
+        labels = np.array(values, dtype=np.int64)
+        if (stray := np.flatnonzero((labels < 0) | (labels >= len(self.classes)))).size:
+            raise InputError(
+                f"Row {stray[0]} has the label {labels[stray[0]]}, but the model's classes are 0 to "
+                f"{len(self.classes) - 1}. Renumber the labels, or remove the column if the rows are unlabelled."
+            )
+        return labels
+
+    def aligned(self, outputs: np.ndarray, source: Task) -> np.ndarray:
+        outputs = super().aligned(outputs, source)
+        assert isinstance(source, Classification)
+        if outputs.shape[1] != len(self.classes):
+            raise InputError(f"The model gives {outputs.shape[1]} logits for {len(self.classes)} classes. {_RETRAIN}")
+        order: Sequence[int] = range(len(self.classes))
+        if not _numbered(self.classes) and not _numbered(source.classes):
+            order = [_position(name, source.classes) for name in self.classes]
+        return outputs[:, np.take(source.columns, order)][:, np.argsort(self.columns)]
+
+    def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        return float(np.mean(self.decode(outputs) == self.decode(original)))
+
+    def distance(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        """At least the mean probability that moved between classes, which shows harm before any prediction changes."""
+        moved = np.abs(softmax(outputs, axis=1) - softmax(original, axis=1)).sum(axis=1).mean() / 2
+        return max(super().distance(outputs, original), float(np.nan_to_num(moved)))
+
+
+def model_classes(config: Any, label_names: Sequence[str] | None = None) -> list[str]:
+    """The name of each column of the model's logits."""
+    if label_names is None:
+        return [str(config.id2label[i]) for i in range(config.num_labels)]
+    if isinstance(label_names, str) or not len(label_names) == len(set(map(_plain, label_names))) == config.num_labels:
+        raise InputError(f"label_names={label_names!r} doesn't fit; list {config.num_labels} different names.")
+    return list(label_names)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+def _numbered(names: Sequence[str]) -> bool:
+    """Whether these are placeholders, such as LABEL_0 and LABEL_1."""
+    return all(_plain(name) in (str(i), f"label_{i}") for i, name in enumerate(names))
+
+
+def _position(name: str, classes: Sequence[str]) -> int:
+    plain = [_plain(known) for known in classes]
+    if _plain(name) not in plain:
+        raise InputError(
+            f"The data has the class {name!r}, but the model's are {list(classes)}. If it was trained on this task, "
+            "pass label_names with the data's name for each of its classes, in its order; if not, use one that was."
+        )
+    return plain.index(_plain(name))

@@ -1,0 +1,105 @@
+"""PyTorch's dynamic int8 layers. They are deprecated, so this is the only module that touches them."""
+
+from __future__ import annotations
+
+import copy
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.ao.nn.quantized import dynamic
+
+from recipes.errors import InputError
+from recipes.tensor.quantized import QuantizedTensor
+
+
+def choose_engine() -> str:
+    """Select a quantized engine that this CPU can run, unless one is selected already. The setting is process-wide."""
+    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    preferred = ("x86", "fbgemm", "onednn", "qnnpack") if x86 else ("qnnpack", "onednn")
+    usable = [engine for engine in preferred if engine in torch.backends.quantized.supported_engines]
+    if not usable:
+        raise InputError("This build of PyTorch has no int8 engine for this CPU. Use recipes.export_onnx instead.")
+    if torch.backends.quantized.engine not in usable:
+        torch.backends.quantized.engine = usable[0]
+    return str(torch.backends.quantized.engine)
+
+
+def int8_linear(weight: QuantizedTensor, bias: torch.Tensor | None) -> nn.Module:
+    """A linear layer that holds these int8 codes (one scale, or one a row) and rounds its input on each call."""
+    choose_engine()
+    outputs, inputs = weight.codes.shape
+    with _no_deprecation_warnings():
+        if len(weight.scale) == 1:
+            packed = torch._make_per_tensor_quantized_tensor(weight.codes, float(weight.scale), int(weight.zero_point))
+        else:
+            scale, zero_point = weight.scale.double(), weight.zero_point.long()
+            packed = torch._make_per_channel_quantized_tensor(weight.codes, scale, zero_point, 0)
+        layer = dynamic.Linear(inputs, outputs, bias_=bias is not None)
+        layer.set_weight_bias(packed, None if bias is None else bias.detach().clone())
+    return layer.eval()
+
+
+def quantized_weights(model: nn.Module) -> dict[str, QuantizedTensor]:
+    """The integers that a model computes with, by parameter name. Empty for a float model."""
+    with _no_deprecation_warnings():
+        weights = {f"{name}.weight": layer.weight() for name, layer in _dynamic_layers(model)}
+        return {name: _record(weight) for name, weight in weights.items() if weight.is_quantized}
+
+
+def computes_in_int8(model: nn.Module) -> bool:
+    return any(_dynamic_layers(model))
+
+
+def with_float_layers(model: nn.Module) -> nn.Module:
+    """The model itself if it has no dynamic layers; otherwise a copy with float layers of the same values."""
+    replacements: dict[int, Any] = {}
+    with _no_deprecation_warnings():
+        for _, layer in _dynamic_layers(model):
+            linear = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+            linear.weight = nn.Parameter(layer.weight().dequantize())
+            if layer.bias() is not None:
+                linear.bias = nn.Parameter(layer.bias().detach().clone())
+            replacements[id(layer)] = linear.eval()
+    return copy.deepcopy(model, replacements) if replacements else model
+
+
+def saved_size(model: nn.Module) -> int:
+    """The bytes that ``torch.save`` writes for the model's state."""
+
+    class Counter:
+        size = 0
+
+        def write(self, chunk: memoryview) -> None:
+            self.size += len(chunk)
+
+        def flush(self) -> None:
+            pass
+
+    counter: Any = Counter()
+    with _no_deprecation_warnings():
+        torch.save(model.state_dict(), counter)
+    return int(counter.size)
+
+
+def _dynamic_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((name, module) for name, module in model.named_modules() if isinstance(module, dynamic.Linear))
+
+
+def _record(weight: torch.Tensor) -> QuantizedTensor:
+    if weight.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
+        scale, zero_point = torch.tensor([weight.q_scale()]), torch.tensor([weight.q_zero_point()])
+    else:
+        scale, zero_point = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
+    return QuantizedTensor(weight.int_repr(), scale.float(), zero_point.int(), weight.numel() // len(scale), 8)
+
+
+@contextmanager
+def _no_deprecation_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="(?s).*deprecated")
+        yield

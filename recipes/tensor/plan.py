@@ -1,0 +1,62 @@
+"""Which of a model's weights are int8, and how they are to be computed with."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor, nn
+
+from recipes.errors import InputError
+from recipes.tensor.quantized import QuantizedTensor
+from recipes.tensor.rounding import quantize_for_kernel, quantize_symmetric
+
+FEWEST_ROWS = 16  # a smaller matrix, such as a classifier's last, stays in float: rounding it would save nothing
+
+
+@dataclass(frozen=True)
+class Int8Plan:
+    """Keys are parameter names. A weight that ``weights`` lacks stays in float, so the empty plan is the float model.
+
+    A layer with ``input_scales`` s computes ``(x / s) @ (W * s).T``, and its codes are those of ``W * s``.
+    Activations get one scale for the whole batch, or with ``batch_invariant`` one for each token.
+    """
+
+    weights: Mapping[str, QuantizedTensor] = field(default_factory=dict)
+    input_scales: Mapping[str, Tensor] = field(default_factory=dict)
+    batch_invariant: bool = False
+
+    def without(self, names: Collection[str]) -> Int8Plan:
+        """The same plan, with these weights in float."""
+        if stray := set(names) - set(self.weights):
+            raise InputError(f"{sorted(stray)} are not quantized in this plan. Use names from plan.weights.")
+        return replace(
+            self,
+            weights={name: codes for name, codes in self.weights.items() if name not in names},
+            input_scales={name: scales for name, scales in self.input_scales.items() if name not in names},
+        )
+
+
+def weight_layers(model: nn.Module) -> dict[nn.Module, str]:
+    """Each plain linear or embedding layer, and its weight's name. Layers that share a weight get the same name."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    plain = (nn.Linear.forward, nn.Embedding.forward)
+    layers = [module for module in model.modules() if type(module).forward in plain]
+    return {layer: names[id(layer.weight)] for layer in layers if id(layer.weight) in names}
+
+
+def round_weights(
+    model: nn.Module, *, per_channel: bool = True, input_scales: Mapping[str, Tensor] | None = None
+) -> Int8Plan:
+    """Round every linear and embedding matrix to int8. The model is not changed."""
+    layers, scales = weight_layers(model), input_scales or {}
+    multiplied = {name for layer, name in layers.items() if isinstance(layer, nn.Linear)}
+    weights = {}
+    for name in dict.fromkeys(layers.values()):
+        weight = model.get_parameter(name).detach()
+        if len(weight) >= FEWEST_ROWS:
+            rounding = quantize_for_kernel if name in multiplied else quantize_symmetric
+            weights[name] = rounding(weight * scales[name] if name in scales else weight, per_channel=per_channel)
+    if not weights:
+        raise InputError(f"The {type(model).__name__} has no linear or embedding layer to round. Export it in float.")
+    return Int8Plan(weights, {name: scales[name] for name in scales if name in weights})

@@ -1,0 +1,75 @@
+"""Round to the nearest point of an even grid (Jacob et al., 2018): ``code = round(value / scale) + zero_point``.
+
+``per_channel`` gives each slice along the first dimension, such as a linear layer's output, its own grid.
+No function here changes its input.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from recipes.errors import InputError
+from recipes.tensor.quantized import QuantizedTensor
+
+# Without VNNI, x86 multiplies uint8 activations by int8 weights with VPMADDUBSW, which adds each two neighbouring
+# products in a saturating int16. 255 * (w0 + w1) fits there if and only if |w0 + w1| <= 128.
+PAIR_LIMIT = 128
+
+
+def quantize_affine(tensor: Tensor, bits: int = 8, *, per_channel: bool = False) -> QuantizedTensor:
+    """Unsigned codes, on a grid from the least value to the greatest that has zero on it."""
+    groups, top = _groups(tensor, bits, per_channel), 2**bits - 1
+    low, high = groups.amin(1).clamp(max=0), groups.amax(1).clamp(min=0)
+    scale = _usable((high - low) / top)
+    zero_point = (-low / scale).round()
+    codes = ((groups / scale[:, None]).round() + zero_point[:, None]).clamp(0, top)
+    return QuantizedTensor(codes.to(torch.uint8).view(tensor.shape), scale, zero_point.int(), groups.shape[1], bits)
+
+
+def quantize_symmetric(tensor: Tensor, bits: int = 8, *, per_channel: bool = False) -> QuantizedTensor:
+    """Signed codes, on a grid centred on zero that just reaches the largest magnitude."""
+    groups = _groups(tensor, bits, per_channel)
+    return _signed(groups, groups.abs().amax(1) / (2 ** (bits - 1) - 1), tensor.shape, bits)
+
+
+def quantize_for_kernel(weight: Tensor, *, per_channel: bool = True) -> QuantizedTensor:
+    """Symmetric int8 codes for an (outputs, inputs) matrix that can't saturate on any CPU.
+
+    The usual remedy is 7-bit weights. But only neighbours are added in 16 bits, and two neighbours are rarely both
+    large, so the grid need only be wide enough for the largest sum of a pair. That keeps about half of the lost bit.
+    """
+    groups = _groups(weight, 8, per_channel)
+    pairs = _pair_sums(weight.detach().float()).reshape(len(groups), -1)
+    reach = torch.maximum(groups.abs().amax(1), pairs.abs().amax(1))
+    return _signed(groups, reach / (PAIR_LIMIT - 1), weight.shape, 8)  # rounding adds at most 1 to a pair
+
+
+def can_saturate(codes: Tensor) -> bool:
+    """Whether some uint8 input would overflow an AVX2 product with these signed (outputs, inputs) codes."""
+    return bool(_pair_sums(codes.to(torch.int16)).abs().max() > PAIR_LIMIT)
+
+
+def _pair_sums(matrix: Tensor) -> Tensor:
+    even = functional.pad(matrix, (0, matrix.shape[1] % 2))
+    return even[:, 0::2] + even[:, 1::2]
+
+
+def _groups(tensor: Tensor, bits: int, per_channel: bool) -> Tensor:
+    if not 2 <= bits <= 8:
+        raise InputError(f"bits={bits} is out of range; pass from 2 to 8.")
+    if not torch.isfinite(tensor).all():
+        raise InputError("The tensor holds NaN or infinity, which no grid covers. Use a checkpoint from before that.")
+    return tensor.detach().float().reshape(len(tensor) if per_channel else 1, -1)
+
+
+def _usable(scale: Tensor) -> Tensor:
+    """A group of zeros has no range, and any positive scale serves it."""
+    return scale.clamp(min=torch.finfo(torch.float32).tiny ** 0.5)
+
+
+def _signed(groups: Tensor, scale: Tensor, shape: torch.Size, bits: int) -> QuantizedTensor:
+    scale = _usable(scale)
+    codes = (groups / scale[:, None]).round_().to(torch.int8).reshape(shape)
+    return QuantizedTensor(codes, scale, torch.zeros_like(scale, dtype=torch.int32), groups.shape[1], bits)

@@ -1,0 +1,133 @@
+"""Fine-tune an encoder for classification or regression (Devlin et al., 2019)."""
+
+from __future__ import annotations
+
+import copy
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+import transformers
+
+from recipes import files, machine, progress
+from recipes.data import Data, load_data, sample_rows
+from recipes.errors import InputError, require_counts, require_positive
+from recipes.models import Checkpoint, Model, for_inference, load_checkpoint
+from recipes.models.checkpoint import quiet_transformers, token_limit
+from recipes.tasks import Classification, find_task
+
+
+def fine_tune(
+    model: Model,
+    data: Data,
+    *,
+    tokenizer: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    epochs: float = 3,
+    learning_rate: float = 3e-5,
+    batch_size: int = 32,
+    train_rows: int | None = None,
+    max_length: int | None = None,
+    seed: int = 0,
+) -> Checkpoint:
+    """Train on the ``train`` split, and return the result on the CPU. A model that is already loaded is not changed.
+
+    A hub name or a folder gets a head with the data's classes. ``out``, a new or empty folder, receives the model
+    and its tokenizer once training has ended.
+    """
+    require_counts(batch_size=batch_size, train_rows=train_rows, max_length=max_length)
+    require_positive(epochs=epochs, learning_rate=learning_rate)
+    if out is not None:
+        _require_empty(Path(out))
+    splits = load_data(data)
+    if "train" not in splits or "label" not in splits["train"].features:
+        raise InputError("Fine-tuning needs a 'train' split with labels. Name their column with load_data(label=...).")
+    start = _starting_point(model, tokenizer, splits["train"], seed)
+    rows = sample_rows(splits["train"], train_rows, seed)
+    encoded = _encode(rows, start, token_limit(start.model.config, start.tokenizer, max_length))
+    with tempfile.TemporaryDirectory() as scratch, quiet_transformers():
+        arguments = training_arguments(
+            scratch,
+            num_train_epochs=epochs,
+            learning_rate=learning_rate,
+            per_device_train_batch_size=batch_size,
+            seed=seed,
+        )
+        trainer = transformers.Trainer(start.model, arguments, train_dataset=encoded, processing_class=start.tokenizer)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.add_callback(_Bar())
+        trainer.train()
+        trained = for_inference(trainer.accelerator.unwrap_model(start.model, keep_fp32_wrapper=False).eval())
+        if out is not None:
+            with files.staging(Path(out)) as staged:
+                trained.save_pretrained(staged)
+                start.tokenizer.save_pretrained(staged)
+    return Checkpoint(start.name, trained, start.tokenizer)
+
+
+def training_arguments(folder: str, **overrides: Any) -> transformers.TrainingArguments:
+    """Trainer's settings for this machine: a GPU if there is one, and bfloat16 only where the hardware has it."""
+    gpu = torch.accelerator.is_available()
+    if torch.cuda.is_available():
+        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        bf16 = not gpu and any("bf16" in feature for feature in machine.cpu_features())
+    settings: dict[str, Any] = {
+        "use_cpu": not gpu,
+        "bf16": bf16,
+        "dataloader_pin_memory": torch.cuda.is_available(),
+        "train_sampling_strategy": "group_by_length",  # padding costs as much to train on as text
+        "warmup_steps": 0.1,
+        "weight_decay": 0.01,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    return transformers.TrainingArguments(folder, **settings | overrides)
+
+
+def _starting_point(model: Model, tokenizer: Any, rows: datasets.Dataset, seed: int) -> Checkpoint:
+    transformers.set_seed(seed)  # a new head is random
+    start = load_checkpoint(model, tokenizer, new_head=_head_for(rows))
+    return Checkpoint(start.name, copy.deepcopy(model), start.tokenizer) if start.model is model else start
+
+
+def _head_for(rows: datasets.Dataset) -> list[str]:
+    label = rows.features["label"]
+    if isinstance(label, datasets.ClassLabel):
+        return list(label.names)
+    if "float" in label.dtype:
+        return ["score"]
+    values = sorted(set(rows[:]["label"]))
+    if len(values) < 2:
+        raise InputError(f"Every row has the label {values[0]!r}. Fine-tuning needs at least two classes.")
+    return values if isinstance(values[0], str) else [f"LABEL_{i}" for i in range(int(values[-1]) + 1)]
+
+
+def _encode(rows: datasets.Dataset, start: Checkpoint, max_length: int) -> datasets.Dataset:
+    task = find_task(start.model.config, rows)
+    labels = task.labels(rows)
+    if isinstance(task, Classification):
+        labels = np.take(task.columns, np.asarray(labels))
+    return datasets.Dataset.from_dict({**task.encode(rows[:], start.tokenizer, max_length), "labels": labels})
+
+
+def _require_empty(out: Path) -> None:
+    files.require_writable(out)
+    if out.exists() and any(out.iterdir()):
+        raise InputError(f"{out} is not empty, and a trained model is not written over anything. Pass a new out.")
+
+
+class _Bar(transformers.TrainerCallback):
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar = progress.bar("Fine-tuning", state.max_steps, "step")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.update()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.close()

@@ -1,0 +1,12 @@
+"""``make demo``: compress DistilBERT SST-2 into out/demo, and print the report."""
+
+import recipes
+from recipes.data import load_data_or_sample
+
+if __name__ == "__main__":
+    try:
+        data = load_data_or_sample("sst2")
+        report = recipes.compress("distilbert/distilbert-base-uncased-finetuned-sst-2-english", data, out="out/demo")
+    except recipes.InputError as error:
+        raise SystemExit(f"error: {error}") from None
+    print(f"{report}\n\nout/demo/README.md shows how to run the model.")
