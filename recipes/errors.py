@@ -31,6 +31,11 @@ def require_counts(**counts: int | None) -> None:
             raise InputError(f"{name}={value!r} is not a count; pass a whole number, 1 or more.")
 
 
+def require_seed(seed: int) -> None:
+    if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
+        raise InputError(f"seed={seed!r} is out of range; pass a whole number from 0 to {2**32 - 1}.")
+
+
 def require_positive(**amounts: float) -> None:
     """Refuse any argument that is not a finite number above zero."""
     for name, value in amounts.items():

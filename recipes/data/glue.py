@@ -85,8 +85,8 @@ def _read_tsv(path: Path, task: GlueTask) -> list[list]:
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"Can't read {path} ({error}). Put GLUE's UTF-8 file there, or unset RECIPES_DATA.") from error
     rows = [(number, line.removesuffix("\r").split("\t")) for number, line in enumerate(lines, 1) if line.strip()]
-    if not rows:
-        raise InputError(f"{path} is empty. Download it again.")
+    if len(rows) <= (0 if task.header else 1):
+        raise InputError(f"{path} has no rows. Download it again.")
     header = list(task.header) or rows.pop(0)[1]
     if absent := [column for column in (*task.texts, task.label) if column not in header]:
         raise InputError(f"{path} has no column {absent[0]!r}; its header is {header}. Use GLUE's own file.")

@@ -12,7 +12,7 @@ from typing import Any
 
 from recipes import machine
 from recipes.data import Data, held_out_split, load_data, sample_rows
-from recipes.errors import InputError, require_counts, require_positive, unknown
+from recipes.errors import InputError, require_counts, require_positive, require_seed, unknown
 from recipes.goals import output
 from recipes.goals.budget import plan_budget
 from recipes.goals.int8 import write_int8
@@ -70,6 +70,7 @@ def compress(
         raise unknown("goal", goal, GOALS)
     check_max_drop(max_drop)
     require_positive(minutes=minutes)
+    require_seed(seed)
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
     out = Path(out)
     output.require_room(out)

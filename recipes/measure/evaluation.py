@@ -13,7 +13,7 @@ import transformers
 
 from recipes import machine
 from recipes.data import Data, load_data, sample_rows
-from recipes.errors import InputError, require_counts
+from recipes.errors import InputError, require_counts, require_seed
 from recipes.measure.backends import OnnxBackend
 from recipes.measure.comparison import compare
 from recipes.measure.predictor import Predictor
@@ -44,6 +44,7 @@ def evaluate(
     Both then cut texts at the same length, by default the model's own.
     """
     check_max_drop(max_drop)
+    require_seed(seed)
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
     splits = load_data(data)
     rows = sample_rows(splits.get("validation", splits.get("train")), eval_rows, seed)

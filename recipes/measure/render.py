@@ -29,11 +29,8 @@ def text(report: Report) -> str:
 
 
 def markdown(report: Report) -> str:
-    def plain(line: str) -> str:
-        return re.sub(r"([\\`*\[\]|])", r"\\\1", escape(" ".join(line.split()), quote=False))
-
-    below = [f"- {plain(line)}" for line in _lines_below(report)]
-    return "\n".join([plain(_title(report)), "", _table(report, "pipe"), "", *below])
+    below = [f"- {_not_markdown(line)}" for line in _lines_below(report)]
+    return "\n".join([_not_markdown(_title(report)), "", _table(report, "pipe"), "", *below])
 
 
 def html(report: Report) -> str:
@@ -51,6 +48,10 @@ def verdict_line(report: Report) -> str:
     )
 
 
+def _not_markdown(line: str) -> str:
+    return re.sub(r"([\\`*\[\]|])", r"\\\1", escape(" ".join(line.split()), quote=False))
+
+
 def _title(report: Report) -> str:
     return f"{report.model or 'The model'} on {report.data}, {report.eval_rows:,} rows"
 
@@ -64,7 +65,7 @@ def _table(report: Report, style: str, gap: str = " ") -> str:
     headers += [f"median{gap}ms", f"p95{gap}ms", "rows/s"]
     cells = [
         [
-            row.variant,
+            _not_markdown(row.variant) if style == "pipe" else row.variant,
             *(number(row.metrics[name], ".4f") for name in metrics),
             _change(row),
             number(row.agreement, ".1%"),

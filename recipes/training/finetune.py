@@ -15,7 +15,7 @@ import transformers
 
 from recipes import files, machine, progress
 from recipes.data import Data, load_data, sample_rows
-from recipes.errors import InputError, require_counts, require_positive
+from recipes.errors import InputError, require_counts, require_positive, require_seed
 from recipes.models import Checkpoint, Model, for_inference, load_checkpoint
 from recipes.models.checkpoint import quiet_transformers, token_limit
 from recipes.tasks import Classification, find_task
@@ -39,6 +39,7 @@ def fine_tune(
     A hub name or a folder gets a head with the data's classes. ``out``, a new or empty folder, receives the model
     and its tokenizer once training has ended.
     """
+    require_seed(seed)
     require_counts(batch_size=batch_size, train_rows=train_rows, max_length=max_length)
     require_positive(epochs=epochs, learning_rate=learning_rate)
     if out is not None:

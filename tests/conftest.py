@@ -1,0 +1,56 @@
+import os
+from pathlib import Path
+
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "RECIPES_PROGRESS": "0"}
+
+import pytest
+from hypothesis import settings
+from tiny import make_model, make_tokenizer
+
+import recipes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """No test touches the user's own cache folder."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("RECIPES_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("RECIPES_DATA")
+    if not folder or not Path(folder, "glue").is_dir():
+        pytest.skip("needs the GLUE files: set RECIPES_DATA to a folder that has glue/")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return make_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def sample():
+    return recipes.load_data("sample")
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, tokenizer, sample):
+    """The folder of a 2-layer BERT that has learnt all of the sample by heart, so that any loss shows."""
+    import datasets
+
+    folder = tmp_path_factory.mktemp("trained") / "tiny-bert"
+    rows = datasets.concatenate_datasets(list(sample.values()))
+    model = make_model("bert", initializer_range=0.05, hidden_act="relu", id2label={0: "NEGATIVE", 1: "POSITIVE"})
+    recipes.fine_tune(model, rows, tokenizer=tokenizer, out=folder, epochs=8, learning_rate=3e-3)
+    return folder
+
+
+@pytest.fixture
+def model(trained):
+    return recipes.models.load_checkpoint(trained).model

@@ -1,0 +1,107 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+import transformers
+from tiny import make_model
+
+from recipes import InputError
+from recipes.models import load_checkpoint
+from recipes.models.checkpoint import token_limit
+
+
+@pytest.mark.parametrize(
+    ("head", "changes", "message"),
+    [
+        ("MaskedLM", {}, r"no trained weights for .*classifier.*fine_tune"),
+        ("TokenClassification", {}, "is a BertForTokenClassification"),
+        ("SequenceClassification", {"problem_type": "multi_label_classification"}, "multi-label"),
+        ("SequenceClassification", {"vocab_size": 100}, "has embeddings for 100"),
+    ],
+)
+def test_a_checkpoint_that_would_give_wrong_scores_is_refused(tmp_path, tokenizer, head, changes, message):
+    make_model("bert", head, **changes).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=message):
+        load_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [("config.json", "no config.json"), ("tokenizer*", "tokenizer"), ("*.safetensors", "Can't load the weights")],
+)
+def test_an_incomplete_folder_is_refused(trained, tmp_path, pattern, message):
+    with pytest.raises(InputError, match=message):
+        load_checkpoint(shutil.copytree(trained, tmp_path / "copy", ignore=shutil.ignore_patterns(pattern)))
+
+
+def test_a_decoder_is_refused_from_its_config_alone(tmp_path):
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="has a decoder"):
+        load_checkpoint(tmp_path)
+
+
+def test_code_in_a_checkpoint_is_never_run(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(InputError, match="its own Python code"):
+        load_checkpoint(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_loaded_model_needs_a_tokenizer(model):
+    with pytest.raises(InputError, match="tokenizer="):
+        load_checkpoint(model)
+
+
+def test_half_precision_weights_load_as_float32(model, tokenizer, tmp_path):
+    model.half().save_pretrained(tmp_path)
+    assert load_checkpoint(tmp_path, tokenizer).model.dtype == torch.float32
+
+
+def test_the_length_limit_allows_for_robertas_offset(tokenizer):
+    config = transformers.RobertaConfig(max_position_embeddings=514, pad_token_id=1)
+    assert token_limit(config, tokenizer) == 512
+    with pytest.raises(InputError, match=r"max_length=513 .* from 5 to 512"):
+        token_limit(config, tokenizer, 513)
+
+
+class EmptyHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(404)
+        self.send_header("X-Error-Code", "RepoNotFound")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+
+def compress_from(port, tmp_path):
+    settings = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
+    command = [sys.executable, "-m", "recipes", "compress", "no/such-model", "--data", "sample", "--out", "out"]
+    done = subprocess.run(command, env=os.environ | settings, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and not (tmp_path / "out").exists()
+    (message,) = done.stderr.splitlines()
+    return message
+
+
+@pytest.mark.slow
+def test_an_unknown_model_gets_one_message(tmp_path):
+    with HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        try:
+            assert "Check the spelling" in compress_from(hub.server_port, tmp_path)
+        finally:
+            hub.shutdown()
+
+
+@pytest.mark.slow
+def test_no_network_gets_one_message(tmp_path):
+    with socket.socket() as deaf:  # bound, but not listening
+        deaf.bind(("127.0.0.1", 0))
+        assert "can't be reached" in compress_from(deaf.getsockname()[1], tmp_path)

@@ -1,0 +1,73 @@
+import inspect
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import recipes
+from recipes import cli
+
+
+def run(*arguments):
+    try:
+        return cli.main([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        return stop.code
+
+
+def test_compress_then_evaluate(trained, tmp_path, capsys):
+    assert run("compress", trained, "--data", "sample", "--out", tmp_path, "--eval-rows", 50, "--threads", 1) == 0
+    assert "Verdict: met" in capsys.readouterr().out
+    assert run("evaluate", tmp_path, "--data", "sample", "--baseline", trained, "--eval-rows", 50, "--json") == 0
+    printed, saved = json.loads(capsys.readouterr().out), json.loads((tmp_path / "report.json").read_text())
+    assert [row["metrics"] for row in printed["rows"]] == [row["metrics"] for row in saved["rows"]]
+    assert saved["environment"]["threads"] == "1"
+
+
+@pytest.mark.parametrize(("verdict", "status", "strict"), [("met", 0, 0), ("unclear", 0, 3), ("missed", 3, 3)])
+def test_the_exit_status_follows_the_verdict(monkeypatch, verdict, status, strict):
+    report = replace(recipes.Report.load(Path(__file__).parent / "fixtures/report-format-1.json"), verdict=verdict)
+    monkeypatch.setattr(recipes, "compress", lambda **options: report, raising=False)
+    command = ["compress", "model", "--data", "sample", "--out", "out"]
+    assert (run(*command), run(*command, "--strict")) == (status, strict)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--goal", "int9"], "Did you mean 'int8'"),
+        (["--data", "mrcp"], "Did you mean 'mrpc'"),
+        (["--max-drop", "1"], "one point is 0.01"),
+        (["--max-drop", "nan"], "one point is 0.01"),
+        (["--max-drop", "little"], "--max-drop: invalid float"),
+        (["--minutes", "-1"], "minutes=-1"),
+        (["--threads", "0"], "threads=0"),
+        (["--seed", "-1"], "seed=-1"),
+        (["--max-length", "9999"], "max_length=9999"),
+        (["--label-names", "one"], "list 2 different names"),
+        (["--fast"], "unrecognized arguments: --fast"),
+    ],
+)
+def test_a_bad_flag_gets_one_line_and_status_2(trained, tmp_path, capsys, flags, message):
+    assert run("compress", trained, "--data", "sample", "--out", tmp_path / "out", *flags) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", ["compress", "evaluate"])
+def test_every_keyword_is_a_flag(command, capsys):
+    assert run(command, "--help") == 0
+    usage = capsys.readouterr().out
+    _, *keywords = inspect.signature(getattr(recipes, command)).parameters
+    assert [name for name in keywords if f"--{name.replace('_', '-')} " not in usage] == []
+
+
+def test_importing_the_package_and_the_command_loads_nothing_heavy():
+    code = (
+        "import sys, recipes.cli; print(sorted({'torch', 'numpy', 'transformers', 'onnxruntime'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"

@@ -1,0 +1,105 @@
+import copy
+import itertools
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import recipes
+from recipes import InputError
+from recipes.measure import Predictor, compare, interleave, timing
+from recipes.models import load_checkpoint
+
+
+def with_classes_swapped(model):
+    swapped = copy.deepcopy(model)
+    with torch.no_grad():
+        for parameter in swapped.classifier.parameters():
+            parameter.copy_(parameter.flip(0))
+    swapped.config.id2label = {0: "POSITIVE", 1: "NEGATIVE"}
+    return swapped
+
+
+def test_the_score_is_that_of_plain_transformers(model, tokenizer, sample):
+    rows = sample["validation"][:]
+    with torch.no_grad():
+        logits = model(**tokenizer(rows["text"], padding=True, return_tensors="pt")).logits.numpy()
+    predicted = Predictor.of(load_checkpoint(model, tokenizer), sample["validation"]).predict(sample["validation"])
+    np.testing.assert_allclose(predicted, logits, atol=1e-4)  # so sorting by length was undone
+    report = recipes.evaluate(model, "sample", tokenizer=tokenizer)
+    assert report.rows[0].metrics["accuracy"] == np.mean(logits.argmax(1) == rows["label"])
+    assert report.verdict is None
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_permuting_a_models_named_classes_leaves_its_score_unchanged(model, tokenizer, sample, labelled):
+    data = sample if labelled else sample.remove_columns("label")
+    report = recipes.evaluate(with_classes_swapped(model), data, baseline=model, tokenizer=tokenizer)
+    assert report["model"].metrics == report["baseline"].metrics
+    assert report["model"].metrics["accuracy"] > 0.95 and report["model"].agreement == 1
+
+
+def test_a_bare_onnx_file_carries_its_classes_but_needs_a_tokenizer(model, trained, tmp_path):
+    path = recipes.export_onnx(with_classes_swapped(model), tmp_path / "bare.onnx")
+    with pytest.raises(InputError, match="no tokenizer beside"):
+        recipes.evaluate(path, "sample")
+    report = recipes.evaluate(path, "sample", tokenizer=trained, baseline=trained, eval_rows=60)
+    assert (report.verdict, report.eval_rows, report["model"].agreement) == ("met", 60, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_from_another_exporter_is_scored_with_the_config_beside_it(model, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "theirs", ignore=shutil.ignore_patterns("*.safetensors"))
+    names, ids = ["input_ids", "attention_mask"], torch.tensor([[2, 9, 3, 0]], dtype=torch.int32)
+    model.set_attn_implementation("eager")
+    axes = {name: {0: "batch", 1: "length"} for name in names}
+    torch.onnx.export(
+        model, (ids, ids.sign()), folder / "model.onnx", input_names=names, dynamic_axes=axes, dynamo=False
+    )
+    assert recipes.evaluate(folder, "sample", baseline=trained)["model"].agreement == 1
+
+
+def test_a_damaged_or_missing_file_is_named(tmp_path):
+    (tmp_path / "cut.onnx").write_bytes(b"\x08\x09\x12")
+    for name, message in (("cut.onnx", "can't load"), ("absent.onnx", "no file")):
+        with pytest.raises(InputError, match=f"{message} .*{name}"):
+            recipes.evaluate(tmp_path / name, "sample")
+
+
+def test_unlabelled_rows_need_a_baseline(trained):
+    with pytest.raises(InputError, match="no labels"):
+        recipes.evaluate(trained, ["a text"])
+
+
+def test_speed_is_measured_and_a_slower_variant_is_called_so(trained, sample, monkeypatch):
+    now, rows = [0.0], sample["validation"]
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    original = Predictor.of(load_checkpoint(trained), rows)
+
+    class Costing:
+        inputs, threads, batch_sensitive, size = ("input_ids",), 1, False, staticmethod(lambda: 1)
+
+        def __init__(self, seconds_a_row):
+            self.seconds = seconds_a_row
+
+        def __call__(self, feed):
+            now[0] += self.seconds * len(feed["input_ids"])
+            return np.zeros((len(feed["input_ids"]), 2))
+
+    report = compare({"a": original.using(Costing(0.002)), "b": original.using(Costing(0.005))}, rows, max_drop=0.01)
+    assert [(row.latency_ms, row.rows_per_second) for row in report.rows] == [
+        pytest.approx((2, 500)),
+        pytest.approx((5, 200)),
+    ]
+    assert "On this CPU, b is not faster than a." in report.notes
+
+
+def test_contestants_take_turns_on_the_same_items_until_time_is_up(monkeypatch):
+    clock, calls = itertools.count(), []
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: next(clock))
+    contestants = {name: lambda item, name=name: calls.append((item, name)) for name in "ab"}
+    times = interleave(contestants, range(1000), turn=1, seconds=100)
+    assert 10 < len(times["a"]) == len(times["b"]) < 25
+    assert [item for item, _ in calls] == sorted(item for item, _ in calls)
+    assert len({name for _, name in calls[4::2]}) == 2  # each gets to go first
