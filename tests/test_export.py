@@ -91,18 +91,6 @@ def test_other_encoders_are_traced_in_float_and_int8(path, kind, changes):
     assert path.stat().st_size < 0.55 * float_size
 
 
-def test_the_older_exporter_takes_over_where_dynamo_fails(path, monkeypatch):
-    def trace(*args, dynamo, real=export.trace):
-        if dynamo:
-            raise RuntimeError("data-dependent branch")
-        return real(*args, dynamo=dynamo)
-
-    monkeypatch.setattr(export, "trace", trace)
-    model = make_model("electra")
-    recipes.export_onnx(model, path)
-    assert_matches_at_every_shape(model, path)
-
-
 def test_a_graph_that_disagrees_with_pytorch_is_never_written(path, monkeypatch):
     model = make_model("bert")
     model.classifier.register_forward_hook(lambda layer, inputs, output: output + 1)  # unseen by the direct writer

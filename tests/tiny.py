@@ -82,7 +82,7 @@ def relative_error(found, expected):
 
 
 def amplify(model, factor=1000.0, layer=0):
-    """Make one feed-forward channel of a ReLU BERT ``factor`` times louder, without changing what the model computes."""
+    """Make one feed-forward channel of a ReLU BERT ``factor`` times louder, and the next weights as much quieter."""
     block = model.bert.encoder.layer[layer]
     up, down = block.intermediate.dense, block.output.dense
     with torch.no_grad():

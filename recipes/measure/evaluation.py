@@ -48,24 +48,29 @@ def evaluate(
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
     splits = load_data(data)
     rows = sample_rows(splits.get("validation", splits.get("train")), eval_rows, seed)
-    name, predictor = _open(model, rows, tokenizer, max_length, threads, label_names)
+    shared = {"tokenizer": tokenizer, "threads": threads, "label_names": label_names}
+    name, predictor = open_predictor(model, rows, max_length=max_length, **shared)
     variants = {"model": predictor}
     if baseline is not None:
-        variants = {"baseline": _open(baseline, rows, tokenizer, predictor.max_length, threads, label_names)[1]}
-        variants["model"] = predictor
+        variants = {
+            "baseline": open_predictor(baseline, rows, max_length=predictor.max_length, **shared)[1],
+            **variants,
+        }
     report = compare(variants, rows, model=name, batch_size=batch_size, max_drop=max_drop)
     report.warn_unless_met()
     return report
 
 
-def _open(
+def open_predictor(
     model: Model,
     rows: datasets.Dataset,
-    tokenizer: Any,
-    max_length: int | None,
-    threads: int | None,
-    label_names: Sequence[str] | None,
+    *,
+    tokenizer: Any = None,
+    max_length: int | None = None,
+    threads: int | None = None,
+    label_names: Sequence[str] | None = None,
 ) -> tuple[str, Predictor]:
+    """A name for the model, and a predictor for it on rows like these."""
     path = _onnx_file(model)
     if path is None:
         checkpoint = load_checkpoint(model, tokenizer)

@@ -99,7 +99,7 @@ class Exporter:
                     error = self._write(Path(folder, "float.onnx"), Int8Plan())
                 except OSError:
                     raise
-                except Exception as failure:  # exporters raise anything
+                except Exception as failure:  # the exporter raises anything
                     failures.append(first_line(failure.__cause__ or failure))
                     continue
                 if error <= FLOAT_TOLERANCE:
@@ -135,11 +135,10 @@ class Exporter:
     def _ways(self) -> Iterator[tuple[str, Callable[[], Callable[[Graph], None]]]]:
         if (encoder := find_encoder(self.model)) is not None:
             yield "direct", lambda: partial(write_direct, encoder=encoder, inputs=self.inputs)
-        for dynamo in (True, False):
-            yield "torch.onnx.export", partial(self._trace, dynamo)
+        yield "torch.onnx.export", self._trace
 
-    def _trace(self, dynamo: bool) -> Callable[[Graph], None]:
-        traced = trace(self.model, self._probes[0], list(self._expected[0]), dynamo=dynamo)
+    def _trace(self) -> Callable[[Graph], None]:
+        traced = trace(self.model, self._probes[0], list(self._expected[0]))
         shapes = {}
         for name, value in self._expected[0].items():
             sizes = zip(value.shape, self._expected[1][name].shape, strict=True)

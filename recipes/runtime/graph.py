@@ -79,7 +79,9 @@ class Graph:
             return self.op("Concat", *(self.linear(x, layer) for layer in layers), axis=-1)
         name, bias = "+".join(names), ""
         if any(layer.bias is not None for layer in layers):
-            biases = [torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
+            biases: list[Tensor] = [
+                torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers
+            ]
             # Layers that share a weight need not share a bias.
             bias = self.constant(torch.cat(biases), f"{name}.bias.{list(self.names).index(layers[0])}")
         if names[0] not in self.plan.weights:

@@ -24,6 +24,7 @@ def open_session(path: str | os.PathLike[str], threads: int | None = None) -> An
         raise InputError(f"There is no file {path}. Pass an ONNX file, or the folder that compress wrote.")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or machine.usable_cores()
+    options.log_severity_level = 4  # errors come as exceptions, and need not be printed too
     # Otherwise an idle session's threads keep spinning, and slow down whatever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:

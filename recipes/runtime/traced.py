@@ -27,17 +27,12 @@ from recipes.tensor import weight_layers
 _DOMAIN = "recipes"
 
 
-def trace(model: Any, example: Mapping[str, Tensor], outputs: Sequence[str], *, dynamo: bool) -> onnx.GraphProto:
+def trace(model: Any, example: Mapping[str, Tensor], outputs: Sequence[str]) -> onnx.GraphProto:
     """The model's graph, with free batch and length. ``example`` should be padded, or masking may be traced away."""
     twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     for index, layer in enumerate(weight_layers(twin)):
-        layer.forward = partial(_placeholder, layer, index, dynamo)
-    free = {0: "batch", 1: "length"}
-    shapes: dict[str, Any]
-    if dynamo:
-        shapes = {"dynamic_shapes": (tuple(dict.fromkeys(free, torch.export.Dim.DYNAMIC) for _ in example),)}
-    else:
-        shapes = {"dynamic_axes": dict.fromkeys(example, free), "f": (file := io.BytesIO())}
+        layer.forward = partial(_placeholder, layer, index)
+    free = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
     with _silence(), torch.no_grad():
         twin.set_attn_implementation("eager")
         program = torch.onnx.export(
@@ -45,12 +40,13 @@ def trace(model: Any, example: Mapping[str, Tensor], outputs: Sequence[str], *, 
             tuple(example.values()),
             input_names=list(example),
             output_names=[f"traced.{name}" for name in outputs],
+            dynamic_shapes=((free,) * len(example),),
             opset_version=OPSET,
-            dynamo=dynamo,
+            dynamo=True,
             verbose=False,
-            **shapes,
         )
-    return (program.model_proto if program is not None else onnx.load_from_string(file.getvalue())).graph
+    assert program is not None
+    return program.model_proto.graph
 
 
 def write_traced(g: Graph, traced: onnx.GraphProto, inputs: Sequence[str], shapes: Mapping[str, list[Any]]) -> None:
@@ -80,31 +76,14 @@ class _ByName(nn.Module):
         return tuple(result[name] for name in self.outputs)
 
 
-def _placeholder(layer: Any, index: int, dynamo: bool, x: Tensor) -> Tensor:
-    if not dynamo:
-        return _ScriptPlaceholder.apply(x, layer, index)
+def _placeholder(layer: Any, index: int, x: Tensor) -> Tensor:
     shape = [*x.shape[:-1], layer.out_features] if isinstance(layer, nn.Linear) else [*x.shape, layer.embedding_dim]
     return torch.onnx.ops.symbolic(f"{_DOMAIN}::Layer", [x], {"index": index}, dtype=torch.float32, shape=shape)
 
 
-class _ScriptPlaceholder(torch.autograd.Function):
-    """The same placeholder for the older TorchScript exporter, which can trace some models that dynamo can't."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Any, index: int) -> Tensor:
-        return type(layer).forward(layer, x)
-
-    @staticmethod
-    def symbolic(graph: Any, x: Any, layer: Any, index: int) -> Any:
-        rank = x.type().dim()
-        sizes = None if rank is None else [None] * (rank + isinstance(layer, nn.Embedding))
-        y = graph.op(f"{_DOMAIN}::Layer", x, index_i=index)
-        return y.setType(x.type().with_dtype(torch.float32).with_sizes(sizes))
-
-
 @contextmanager
 def _silence() -> Iterator[None]:
-    """The exporters print pages of advice. What matters, whether the graph is right, is checked afterwards."""
+    """The exporter prints pages of advice. What matters, whether the graph is right, is checked afterwards."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
