@@ -37,7 +37,8 @@ def test_attention_gelu_and_layer_norm_are_one_node_each(path, kind, attention, 
     model.set_attn_implementation(attention)
     assert recipes.export_onnx(model, path, int8).writer == "direct"
     nodes = count_operators(path)
-    assert (nodes["MultiHeadAttention"], nodes["Gelu"], nodes["LayerNormalization"]) == (LAYERS, LAYERS, 2 * LAYERS + 1)
+    assert nodes["MultiHeadAttention"] == nodes["FastGelu" if int8 else "Gelu"] == LAYERS
+    assert nodes["LayerNormalization"] == 2 * LAYERS + 1
     assert nodes["Softmax"] == nodes["Erf"] == nodes["ReduceMean"] == 0
     assert nodes["MatMul"] == (1 if int8 else 4 * LAYERS + 3)  # in int8, only the classifier is left in float
     onnx.checker.check_model(path)

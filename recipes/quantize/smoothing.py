@@ -24,7 +24,7 @@ from recipes.quantize.observing import observing
 from recipes.tensor import weight_layers
 
 STRENGTH = 0.75  # 0 leaves an outlier in the activations, and 1 moves all of it to the weights
-LEAST_GAIN = 2.0  # how many times smaller a layer's rounding noise must become
+LEAST_GAIN = 3.0  # how many times smaller a layer's rounding noise must become
 
 
 def smooth(peak: Tensor, weight: Tensor) -> Tensor | None:

@@ -42,7 +42,9 @@ def write_direct(g: Graph, encoder: Encoder, inputs: Sequence[str]) -> None:
         else:
             context = _attend(g, block, x, packing)
         x = _add_and_norm(g, x, g.linear(context, block.attention_output), block.attention_norm)
-        hidden = _activate(g, g.linear(x, block.up), encoder.activation)
+        # GELU's tanh form is quicker, and within 0.0005 of the exact one: nothing beside an int8 step.
+        rough = encoder.activation == "gelu" and g.names[block.down] in g.plan.weights
+        hidden = _activate(g, g.linear(x, block.up), "gelu_tanh" if rough else encoder.activation)
         x = _add_and_norm(g, x, g.linear(hidden, block.down), block.output_norm)
     pooled = _activate(g, g.linear(x, encoder.pooler), encoder.pooler_activation)
     g.output("logits", g.linear(pooled, encoder.classifier), ["batch", encoder.classifier.out_features])
