@@ -25,5 +25,6 @@ dependencies:
   - tabulate >=0.9
   - tqdm >=4.66
   - transformers >=5.10,<6
+  - ipywidgets >=8.1,<9
   - jupyterlab >=4.2,<5
   - papermill >=2.6,<3
