@@ -34,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Wrote {options['out']}; its README.md shows how to run the model.", file=sys.stderr)
     if report.verdict in ("unclear", "missed"):
         print(f"recipes: warning: the verdict on max_drop is {report.verdict}.", file=sys.stderr)
-    return 3 if report.verdict == "missed" or (strict and report.verdict == "unclear") else 0
+    withheld = command == "compress" and not report.files  # out still holds an earlier model, so this is no success
+    return 3 if report.verdict == "missed" or withheld or (strict and report.verdict == "unclear") else 0
 
 
 def _fail(message: str, status: int) -> int:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import shutil
 import signal
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from recipes.errors import InputError
+
+_SCRATCH = ".recipes-staging-"
 
 
 def require_writable(folder: Path) -> None:
@@ -29,20 +32,38 @@ def require_writable(folder: Path) -> None:
 @contextmanager
 def staging(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
     """An empty folder to write in. If the block succeeds its files move to ``folder``, and the ``stale`` ones go."""
-    with tempfile.TemporaryDirectory(prefix=".recipes-", dir=_nearest_existing(folder)) as scratch:
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=_nearest_existing(folder)) as scratch:
         staged = Path(scratch, "new")  # made by mkdir, so that it has the user's usual permissions
         staged.mkdir()
         yield staged
-        written = sorted(path.name for path in staged.iterdir())
         with _uninterrupted():
-            if not folder.exists():
+            if folder.exists():
+                _swap(staged, folder, set(stale), Path(scratch))
+            else:
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 staged.rename(folder)
-                return
-            for name in written:
-                (staged / name).replace(folder / name)
-            for name in set(stale) - set(written):
-                (folder / name).unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Remove what a killed process was staging here. Only for a caller that knows no other is writing."""
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _swap(staged: Path, folder: Path, stale: set[str], scratch: Path) -> None:
+    """Old files step aside before new ones move in, and every move is undone if one fails."""
+    new = sorted(path.name for path in staged.iterdir())
+    old = sorted(name for name in {*new, *stale} if (folder / name).exists())
+    if len(new) == 1 and old == new:
+        old = []  # one file replaces another in a single step
+    moves = [(folder / name, scratch / f"old-{name}") for name in old] + [
+        (staged / name, folder / name) for name in new
+    ]
+    with ExitStack() as undo:
+        for source, target in moves:
+            source.replace(target)
+            undo.callback(target.replace, source)
+        undo.pop_all()
 
 
 def _nearest_existing(path: Path) -> Path:

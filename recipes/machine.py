@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -39,9 +40,12 @@ def describe(threads: int) -> dict[str, str]:
     }
 
 
+@cache
 def _version(library: str) -> str:
-    # Builds such as onnxruntime-gpu install the same module under another name.
-    return metadata.version(metadata.packages_distributions().get(library, [library])[0])
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:  # builds such as onnxruntime-gpu install the module under another name
+        return metadata.version(metadata.packages_distributions()[library][0])
 
 
 def cache_folder() -> Path:

@@ -10,6 +10,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+DELAY = 1  # seconds before a bar appears
+
 
 def enabled() -> bool:
     return os.environ.get("RECIPES_PROGRESS", "1") != "0"
@@ -17,7 +19,7 @@ def enabled() -> bool:
 
 def bar(what: str, total: int | None, unit: str = "row", **options: Any) -> tqdm:
     """A bar that shows only once the work has taken a second, and clears itself at the end."""
-    return tqdm(desc=what, total=total, unit=unit, delay=1, leave=False, disable=not enabled(), **options)
+    return tqdm(desc=what, total=total, unit=unit, delay=DELAY, leave=False, disable=not enabled(), **options)
 
 
 @contextmanager

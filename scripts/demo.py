@@ -9,4 +9,6 @@ if __name__ == "__main__":
         report = recipes.compress("distilbert/distilbert-base-uncased-finetuned-sst-2-english", data, out="out/demo")
     except recipes.InputError as error:
         raise SystemExit(f"error: {error}") from None
-    print(f"{report}\n\nout/demo/README.md shows how to run the model.")
+    print(report)
+    if report.files:
+        print("\nout/demo/README.md shows how to run the model.")

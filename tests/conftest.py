@@ -21,6 +21,12 @@ def cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def brief_timing(monkeypatch):
+    """No test asserts on speed, so none need wait for a steady figure."""
+    monkeypatch.setattr("recipes.measure.comparison.TIMED_ROWS", 16)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("RECIPES_DATA")

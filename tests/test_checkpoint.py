@@ -105,3 +105,16 @@ def test_no_network_gets_one_message(tmp_path):
     with socket.socket() as deaf:  # bound, but not listening
         deaf.bind(("127.0.0.1", 0))
         assert "can't be reached" in compress_from(deaf.getsockname()[1], tmp_path)
+
+
+@pytest.mark.parametrize("new_head", [None, ["a", "b"]])
+@pytest.mark.parametrize("layers", [1, 3])
+def test_missing_or_surplus_encoder_weights_are_refused(model, tokenizer, tmp_path, layers, new_head):
+    model.config.num_hidden_layers = layers
+    model.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="don't fit its config"):
+        load_checkpoint(tmp_path, tokenizer, new_head=new_head)
+
+
+def test_a_head_that_has_the_classes_keeps_its_order_for_further_training(trained):
+    assert load_checkpoint(trained, new_head=["positive", "negative"]).model.config.id2label[0] == "NEGATIVE"

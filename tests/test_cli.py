@@ -1,5 +1,6 @@
 import inspect
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import recipes
-from recipes import cli
+from recipes import cli, progress
+from recipes.models import load_checkpoint
 
 
 def run(*arguments):
@@ -33,6 +35,8 @@ def test_the_exit_status_follows_the_verdict(monkeypatch, verdict, status, stric
     monkeypatch.setattr(recipes, "compress", lambda **options: report, raising=False)
     command = ["compress", "model", "--data", "sample", "--out", "out"]
     assert (run(*command), run(*command, "--strict")) == (status, strict)
+    report = replace(report, files=())  # nothing was written
+    assert run(*command) == 3
 
 
 @pytest.mark.parametrize(
@@ -71,3 +75,25 @@ def test_importing_the_package_and_the_command_loads_nothing_heavy():
         "import sys, recipes.cli; print(sorted({'torch', 'numpy', 'transformers', 'onnxruntime'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_progress_goes_to_stderr_and_leaves_the_json_clean(trained, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("RECIPES_PROGRESS", "1")
+    monkeypatch.setattr(progress, "DELAY", 0)
+    assert run("compress", trained, "--data", "sample", "--out", tmp_path, "--eval-rows", 40, "--json") == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["verdict"] == "met"
+    assert all(step in printed.err for step in ("Checking the graph", "Calibrating", "Scoring", "Timing"))
+
+
+@pytest.mark.slow
+def test_the_demo_runs_with_no_data_and_no_hub(tmp_path):
+    load_checkpoint("distilbert/distilbert-base-uncased-finetuned-sst-2-english")  # into the cache
+    settings = {"RECIPES_DATA": "", "HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "datasets")}
+    script = Path(__file__).parents[1] / "scripts" / "demo.py"
+    done = subprocess.run(
+        [sys.executable, script], env=os.environ | settings, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "NOTICE" in done.stdout and "on sample, 200 rows" in done.stdout
+    assert recipes.Report.load(tmp_path / "out" / "demo").rows[-1].agreement >= 0.985

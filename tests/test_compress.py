@@ -13,7 +13,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import amplify, make_model
+from tiny import amplify, make_model, vocabulary
 
 import recipes
 from recipes import AccuracyWarning, InputError, Report
@@ -24,18 +24,22 @@ from recipes.runtime import open_session
 
 RUN_README = """
 import json, sys
-sys.modules.update(dict.fromkeys(["torch", "transformers", "recipes", "onnx"]))  # importing any of them now fails
-code, texts = json.load(sys.stdin)
+code, texts, blocked = json.load(sys.stdin)
+sys.modules.update(dict.fromkeys(blocked))  # importing any of them now fails
 exec(code)
 texts = [tuple(text) if isinstance(text, list) else text for text in texts]
 print(json.dumps(predict(texts).tolist()))
 """
 
 
-def run_readme(out, texts):
+def run_readme(out, texts, blocked=("torch", "transformers", "recipes", "onnx")):
     (code,) = re.findall(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)
     done = subprocess.run(
-        [sys.executable, "-c", RUN_README], input=json.dumps([code, texts]), cwd=out, capture_output=True, text=True
+        [sys.executable, "-c", RUN_README],
+        input=json.dumps([code, texts, blocked]),
+        cwd=out,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     return np.array(json.loads(done.stdout.splitlines()[-1]))
@@ -89,6 +93,18 @@ def test_a_regression_on_pairs_is_cut_at_the_measured_length(tokenizer, sample, 
     np.testing.assert_allclose(logits, predictor.predict(pairs), atol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_tokenizer_written_in_python_gets_a_readme_that_uses_transformers(model, sample, tmp_path, out):
+    (tmp_path / "vocab.txt").write_text("\n".join(vocabulary()), encoding="utf-8")
+    tokenizer, rows = (
+        transformers.BertJapaneseTokenizer(str(tmp_path / "vocab.txt"), do_lower_case=True),
+        sample["validation"],
+    )
+    assert "tokenizer.json" not in recipes.compress(model, sample, tokenizer=tokenizer, out=out).files
+    predictor = Predictor.of(load_checkpoint(model, tokenizer), rows).using(out / "model.onnx")
+    np.testing.assert_allclose(run_readme(out, rows[:]["text"], ["recipes"]), predictor.predict(rows), atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["bert", "distilbert", pytest.param("albert", marks=pytest.mark.slow)])
 def test_the_saved_tokenizer_makes_exactly_what_the_graph_takes(tokenizer, out, kind):
     options = {"tokenizer": tokenizer, "out": out, "max_drop": 0.5, "max_length": 20}
@@ -101,13 +117,11 @@ def test_the_saved_tokenizer_makes_exactly_what_the_graph_takes(tokenizer, out, 
 
 
 def test_the_callers_model_and_tokenizer_are_left_alone(model, tokenizer, out):
-    weights, config, vocabulary = copy.deepcopy(
-        (model.state_dict(), model.config, tokenizer.backend_tokenizer.to_str())
-    )
+    weights, config, state = copy.deepcopy((model.state_dict(), model.config, tokenizer.backend_tokenizer.to_str()))
     threads = torch.get_num_threads()
     recipes.compress(model, "sample", tokenizer=tokenizer, out=out, threads=1, label_names=["negative", "positive"])
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
-    assert (model.config, tokenizer.backend_tokenizer.to_str()) == (config, vocabulary)
+    assert (model.config, tokenizer.backend_tokenizer.to_str()) == (config, state)
     assert torch.get_num_threads() == threads
     assert json.loads((out / "config.json").read_text())["id2label"] == {"0": "negative", "1": "positive"}
 

@@ -137,7 +137,7 @@ def test_columns_are_renamed_and_the_rest_dropped():
         (datasets.Dataset.from_dict({"review": ["a"]}), r"no column 'text', only \['review'\]"),
         (datasets.Dataset.from_dict({"text": ["a", None]}), "Row 1 .* has no 'text'"),
         (datasets.Dataset.from_dict({"text": [1]}), "not text"),
-        (datasets.DatasetDict(test=datasets.Dataset.from_dict({"text": ["a"]})), "splits"),
+        (datasets.DatasetDict(other=datasets.Dataset.from_dict({"text": ["a"]})), "splits"),
     ],
 )
 def test_bad_data_is_refused(data, message):
@@ -162,3 +162,10 @@ def test_held_out_rows_are_taken_out_of_the_tuning_rows():
 def test_samples_depend_on_the_seed_alone(sample):
     first, again, other = (sample_rows(sample["train"], 10, seed)[:] for seed in (0, 0, 1))
     assert first == again != other
+
+
+def test_a_test_split_serves_as_the_held_out_rows_and_an_unknown_one_is_not_dropped(sample):
+    splits = sample["train"].train_test_split(10, seed=0)
+    assert load_data(splits)["validation"][:] == splits["test"][:]
+    with pytest.raises(InputError, match="holdout"):
+        load_data(datasets.DatasetDict(train=splits["train"], holdout=splits["test"]))

@@ -85,7 +85,7 @@ def test_speed_is_measured_and_a_slower_variant_is_called_so(trained, sample, mo
 
         def __call__(self, feed):
             now[0] += self.seconds * len(feed["input_ids"])
-            return np.zeros((len(feed["input_ids"]), 2))
+            return {"logits": np.zeros((len(feed["input_ids"]), 2))}
 
     report = compare({"a": original.using(Costing(0.002)), "b": original.using(Costing(0.005))}, rows, max_drop=0.01)
     assert [(row.latency_ms, row.rows_per_second) for row in report.rows] == [
@@ -103,3 +103,16 @@ def test_contestants_take_turns_on_the_same_items_until_time_is_up(monkeypatch):
     assert 10 < len(times["a"]) == len(times["b"]) < 25
     assert [item for item, _ in calls] == sorted(item for item, _ in calls)
     assert len({name for _, name in calls[4::2]}) == 2  # each gets to go first
+
+
+def test_a_checkpoints_folder_means_its_weights_even_with_an_onnx_file_in_it(model, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "both")
+    report = recipes.evaluate(recipes.export_onnx(model, folder / "model.onnx", int8=True), "sample", baseline=folder)
+    assert report["baseline"].bytes == (folder / "model.safetensors").stat().st_size
+    assert "The baseline is both." in report.notes
+
+
+def test_long_texts_get_smaller_batches(trained):
+    rows = recipes.load_data(["good " * 600] * 20 + ["good"] * 32)["train"]
+    batches = Predictor.of(load_checkpoint(trained), rows).batches(rows, 32, by_length=True)
+    assert [len(batch) for batch in batches] == [32, 8, 8, 4]

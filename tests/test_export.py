@@ -159,3 +159,15 @@ def test_bad_arguments_are_refused(path):
         recipes.export_onnx(make_model("bert"), path, task="poetry")
     with pytest.raises(InputError, match="is a folder"):
         recipes.export_onnx(make_model("bert"), path.parent)
+    with pytest.raises(InputError, match="doesn't fit a model with 2 outputs"):
+        recipes.export_onnx(make_model("bert"), path, task="regression")
+
+
+def test_a_data_file_that_belongs_to_another_graph_is_kept(path, trained, model, monkeypatch):
+    data = path.with_name("model.onnx.data")
+    data.write_text("another graph's weights")
+    recipes.export_onnx(model, path, tokenizer=trained)
+    monkeypatch.setattr(graph, "EXTERNAL_DATA_BYTES", 1000)
+    with pytest.raises(InputError, match="belongs to another file"):
+        recipes.export_onnx(model, path)
+    assert data.read_text() == "another graph's weights"

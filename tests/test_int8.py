@@ -177,3 +177,12 @@ def test_dynamic_int8_works_where_qnnpack_is_the_only_engine_and_none_is_selecte
         assert real.engine == "qnnpack"
     finally:
         real.engine = before
+
+
+def test_onnx_runtimes_own_quantizer_takes_our_fused_float_graph(path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    model, quantized = make_model("bert"), path.with_name("theirs.onnx")
+    quantize_dynamic(recipes.export_onnx(model, path).path, quantized, reduce_range=True)
+    assert count_operators(quantized)["MatMulInteger"] >= 10
+    assert relative_error(*both(model, quantized, make_batch(16, 17))) < 0.2

@@ -1,6 +1,7 @@
 """``out`` never holds half a result, and never loses a file that isn't ours."""
 
 import errno
+import itertools
 import json
 import signal
 import subprocess
@@ -129,3 +130,22 @@ def test_a_terminated_command_exits_cleanly_and_writes_nothing(trained, out, cac
         message = run.communicate()[1]
     assert run.returncode == 130 and "Traceback" not in message
     assert not snapshot(out.parent)
+
+
+@pytest.mark.parametrize("failing", range(5))
+def test_a_move_that_fails_is_undone_with_all_before_it(out, monkeypatch, failing):
+    out.mkdir()
+    for name in ("a", "b", "stale"):
+        (out / name).write_text("old")
+    before, moves = snapshot(out), itertools.count()
+
+    def flaky(source, target, real=Path.replace):
+        if next(moves) == failing:
+            raise PermissionError("in use")
+        real(source, target)
+
+    monkeypatch.setattr(Path, "replace", flaky)
+    with pytest.raises(PermissionError), files.staging(out, ["stale"]) as staged:
+        for name in "ab":
+            (staged / name).write_text("new")
+    assert snapshot(out) == before

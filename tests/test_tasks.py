@@ -53,9 +53,13 @@ def test_classes_are_matched_by_name_in_any_order_and_case():
     assert task.decode(np.eye(3)).tolist() == [2, 0, 1]
 
 
-def test_text_labels_are_matched_to_the_models_classes():
-    data = rows(["Positive", "negative"])
-    assert find_task(config("NEGATIVE", "POSITIVE"), data).labels(data).tolist() == [1, 0]
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+@pytest.mark.parametrize(("names", "labels"), [(["NO", "YES"], ["yes", "Yes", "no"]), (["0", "1"], [1, 1, 0])])
+def test_scores_of_plain_labels_dont_depend_on_the_models_order(names, labels, order):
+    data, logits = rows(labels), np.eye(2)[[1, 0, 0]]
+    task = find_task(config(*np.take(names, order)), data)
+    assert task.score(logits[:, order], task.labels(data)) == pytest.approx({"accuracy": 2 / 3, "f1": 2 / 3})
+    assert task.score(np.eye(2)[[0, 0, 0]][:, order], task.labels(data))["f1"] == 0
 
 
 def test_unnamed_classes_go_by_position_and_say_so_unless_names_are_given():

@@ -31,7 +31,7 @@ def test_a_loaded_model_is_not_changed_and_keeps_its_own_order_of_classes(tokeni
     before = copy.deepcopy(model.state_dict())
     tuned = recipes.fine_tune(model, "sample", tokenizer=tokenizer, epochs=8, learning_rate=3e-3)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert recipes.evaluate(tuned.model, sample["train"], tokenizer=tokenizer).rows[0].metrics["accuracy"] > 0.9
+    assert recipes.evaluate(tuned, sample["train"]).rows[0].metrics["accuracy"] > 0.9
 
 
 def test_the_seed_decides_the_result(base):

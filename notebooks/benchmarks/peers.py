@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from IPython.utils.capture import capture_output
 
 # ONNX Runtime, OpenVINO and NNCF all send usage data unless these are set before they load.
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "CI": "true", "NNCF_CI": "1"}
@@ -52,23 +51,24 @@ class OpenVinoInt8:
     def __init__(self, exported: Path, calibration: Sequence[Mapping[str, np.ndarray]], threads: int) -> None:
         import nncf
         import openvino
+        import rich
 
         nncf.set_log_level(logging.ERROR)
         self.inputs, self.threads, self.path = list(calibration[0]), threads, exported.with_name("openvino.xml")
-        with capture_output():  # its progress bars
-            quantized = nncf.quantize(
-                openvino.convert_model(exported),
-                nncf.Dataset(calibration),
-                model_type=nncf.ModelType.TRANSFORMER,
-                subset_size=len(calibration),
-            )
+        rich.reconfigure(force_jupyter=False, quiet=True)  # NNCF's progress bars
+        quantized = nncf.quantize(
+            openvino.convert_model(exported),
+            nncf.Dataset(calibration),
+            model_type=nncf.ModelType.TRANSFORMER,
+            subset_size=len(calibration),
+        )
         openvino.save_model(quantized, self.path, compress_to_fp16=False)
         # The precision hint keeps what lies between the int8 layers in float32, as in the other contestants.
         settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
         self.request = openvino.compile_model(self.path, "CPU", settings).create_infer_request()
 
-    def __call__(self, feed: Mapping[str, np.ndarray]) -> np.ndarray:
-        return self.request.infer(dict(feed))[0]
+    def __call__(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {"logits": self.request.infer(dict(feed))[0]}
 
     def size(self) -> int:
         return self.path.stat().st_size + self.path.with_suffix(".bin").stat().st_size

@@ -16,6 +16,7 @@ from recipes.progress import waiting
 Data: TypeAlias = str | list[str] | datasets.Dataset | datasets.DatasetDict
 
 NAMES = (*glue.GLUE, "sample")
+_HELD_OUT = ("validation", "valid", "val", "dev", "test")  # the first of these that a DatasetDict has
 _OWN_ROWS = "For your own rows, pass a datasets.Dataset from Python, such as Dataset.from_csv(path)."
 
 
@@ -42,11 +43,12 @@ def load_data(
         data = {"train": data}
     if not isinstance(data, dict) or not all(isinstance(rows, datasets.Dataset) for rows in data.values()):
         raise InputError(f"data is a {type(data).__name__}. Pass a name such as 'sst2' or a list of texts. {_OWN_ROWS}")
-    splits = [split for split in ("train", "validation") if split in data]
-    if not splits:
+    held_out = next((split for split in _HELD_OUT if split in data), "validation")
+    splits = {ours: theirs for ours, theirs in (("train", "train"), ("validation", held_out)) if theirs in data}
+    if len(splits) < min(2, max(1, len(data))):
         raise InputError(f"data has the splits {list(data)}. Name them 'train' and 'validation', or pass one of them.")
     columns = {"text": text, "text_pair": text_pair, "label": label}
-    return datasets.DatasetDict({split: _standard(data[split], split, columns) for split in splits})
+    return datasets.DatasetDict({ours: _standard(data[theirs], theirs, columns) for ours, theirs in splits.items()})
 
 
 def load_data_or_sample(name: str) -> datasets.DatasetDict:
@@ -78,7 +80,8 @@ def _named(name: str) -> datasets.DatasetDict:
         raise InputError(f"{unknown('data', name, NAMES)} {_OWN_ROWS}")
     task, root = glue.GLUE[name], os.environ.get("RECIPES_DATA")
     if root and (folder := Path(root, "glue", task.folder)).is_dir():
-        return glue.read_folder(folder, task, name)
+        with waiting(f"Reading {name}"):
+            return glue.read_folder(folder, task, name)
     try:
         with waiting(f"Fetching {name}"):
             return glue.read_hub(task, name)

@@ -6,6 +6,7 @@ import datasets
 import numpy as np
 
 from recipes.errors import InputError
+from recipes.progress import waiting
 
 HELD_OUT_SHARE = 0.5  # of data that comes as one split
 
@@ -18,6 +19,7 @@ def sample_rows(rows: datasets.Dataset, count: int | None, seed: int = 0) -> dat
     return rows.select(np.sort(chosen), keep_in_memory=True)
 
 
+@waiting("Splitting the data")
 def held_out_split(
     data: datasets.DatasetDict, eval_data: datasets.DatasetDict | None = None, seed: int = 0
 ) -> tuple[datasets.Dataset, datasets.Dataset, str]:

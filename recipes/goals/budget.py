@@ -11,18 +11,19 @@ import datasets
 from recipes.data import sample_rows
 from recipes.errors import InputError
 from recipes.measure import Predictor
+from recipes.measure.predictor import BULK_BATCH
 
 MOST_TUNING_ROWS = 512
 FEWEST_ROWS = 32
 # Costs that can't be timed before they are paid, in seconds. They are generous for 2 cores.
 _EXPORT_PER_MILLION_WEIGHTS, _TRACE, _FIXED = 0.15, 20.0, 2.0
-_TIMING_ROWS = 150  # the shortest timing costs about as much as scoring this many rows
 
 
 @dataclass(frozen=True)
 class Budget:
     deadline: float  # on the time.monotonic clock
     row_seconds: float  # to score one row with both the original and a candidate
+    final_seconds: float  # to score the held-out rows and time both models
     tuning_rows: int
     held_out_rows: int
 
@@ -31,7 +32,7 @@ class Budget:
 
     def left_to_search(self) -> float:
         """What remains once the final measure is set aside."""
-        return self.left() - (self.held_out_rows + _TIMING_ROWS) * self.row_seconds - _FIXED
+        return self.left() - self.final_seconds
 
 
 def plan_budget(
@@ -43,6 +44,7 @@ def plan_budget(
     *,
     weights: int,
     traced: bool,
+    batch_size: int = 1,
 ) -> Budget:
     """Size both sets of rows to the time left. Held-out rows come first, since they decide the verdict."""
     probe = sample_rows(held_out, 16)
@@ -50,7 +52,12 @@ def plan_budget(
     before = time.monotonic()
     original.predict(probe)
     row_seconds = 2 * (time.monotonic() - before) / len(probe)
-    overhead = _FIXED + _EXPORT_PER_MILLION_WEIGHTS * weights / 1e6 + _TRACE * traced + _TIMING_ROWS * row_seconds
+    # The shortest timing runs one batch twice, for latency and again for throughput.
+    timing = (
+        _FIXED
+        + (2 * min(batch_size, len(held_out)) + 3 * min(max(BULK_BATCH, batch_size), len(held_out))) * row_seconds
+    )
+    overhead = _EXPORT_PER_MILLION_WEIGHTS * weights / 1e6 + _TRACE * traced + timing
     affordable = (deadline - time.monotonic() - overhead) / row_seconds
     if affordable < 4 * FEWEST_ROWS:
         least = minutes + (4 * FEWEST_ROWS - affordable) * row_seconds / 60
@@ -60,4 +67,4 @@ def plan_budget(
         )
     held_out_rows = min(len(held_out), int(affordable / 2))
     tuning_rows = min(len(tuning), MOST_TUNING_ROWS, max(FEWEST_ROWS, int((affordable - held_out_rows) / 4)))
-    return Budget(deadline, row_seconds, tuning_rows, held_out_rows)
+    return Budget(deadline, row_seconds, timing + held_out_rows * row_seconds, tuning_rows, held_out_rows)

@@ -67,14 +67,16 @@ def write_int8(
     count, notes = 0, []
     if not passes(0):
         trial_seconds = max(time.monotonic() - started, len(tuning) * budget.row_seconds / 2)
-        worst_first += workspace.remember(
-            f"ranking-{len(tuning)}",
-            lambda: list(layer_sensitivity(model, plan, _one_by_one(original, tuning, SENSITIVITY_ROWS))),
-        ).tolist()
-        count, finished = fewest(passes, len(worst_first), lambda: budget.left_to_search() > 3 * trial_seconds)
+        finished = False
+        if budget.left_to_search() > trial_seconds + 4 * SENSITIVITY_ROWS * budget.row_seconds:
+            worst_first += workspace.remember(
+                f"ranking-{len(tuning)}",
+                lambda: list(layer_sensitivity(model, plan, _one_by_one(original, tuning, SENSITIVITY_ROWS))),
+            ).tolist()
+            count, finished = fewest(passes, len(worst_first), lambda: budget.left_to_search() > 2 * trial_seconds)
         if not finished:
             notes.append("Time ran out while choosing which layers stay in float. Raise minutes for a better choice.")
-        if count == len(worst_first):
+        elif count == len(worst_first):
             notes.append("No layer could be int8 within max_drop, so this file is in float. Try a larger max_drop.")
     write(count)
     return Outcome(tuple(name.removesuffix(".weight") for name in worst_first[:count]), tuple(notes))

@@ -53,12 +53,14 @@ def publish(draft: Path, out: Path, report: Report, *, pairs: bool, classes: Seq
     """Move the draft into ``out`` with its report and README, unless that would replace a better result."""
     require_room(out, draft)
     previous = _previous(out)
-    if previous and previous.verdict == "met" and report.verdict != "met" and (out / MODEL).is_file():
+    has_model = any(name.startswith("model.") and (out / name).is_file() for name in _our_files(previous))
+    if has_model and previous and previous.verdict == "met" and report.verdict != "met":
         note = "Nothing was written: out holds a model that met its promise. To keep this one, pass another out."
         return replace(report, notes=(*report.notes, note))
     report = replace(
         report, files=tuple(sorted({path.name for path in draft.iterdir()} | {"README.md", "report.json"}))
     )
+    files.remove_leftovers(out)
     with files.staging(out, stale=_our_files(previous)) as staged:
         for path in list(draft.iterdir()):
             shutil.move(path, staged)

@@ -87,7 +87,16 @@ def compress(
         output.save_companions(draft, config, checkpoint.tokenizer, original.backend.inputs, original.max_length)
         output.require_room(out, draft)
         weights, traced = checkpoint.model.num_parameters(), find_encoder(checkpoint.model) is None
-        budget = plan_budget(started + minutes * 60, minutes, original, tuning, wanted, weights=weights, traced=traced)
+        budget = plan_budget(
+            started + minutes * 60,
+            minutes,
+            original,
+            tuning,
+            wanted,
+            weights=weights,
+            traced=traced,
+            batch_size=batch_size,
+        )
         tuning, rows = sample_rows(tuning, budget.tuning_rows, seed), sample_rows(wanted, budget.held_out_rows, seed)
         exporter = Exporter(checkpoint.model, checkpoint.tokenizer)
         # Distance counts every changed prediction as a loss. Against labels some are gains, and that is the margin.

@@ -15,7 +15,7 @@ import datasets
 import filelock
 import numpy as np
 
-from recipes import __version__, files, machine
+from recipes import __version__, files, machine, progress
 from recipes.errors import InputError
 from recipes.models import Checkpoint
 from recipes.models.checkpoint import tokenizer_state
@@ -66,6 +66,7 @@ def open_workspace(key: str, out: Path) -> Iterator[Workspace]:
         lock.release()
 
 
+@progress.waiting("Looking for earlier work")
 def fingerprint(checkpoint: Checkpoint, splits: list[datasets.Dataset], arguments: dict[str, Any]) -> str:
     """A key that changes with the weights, the tokenizer, the rows, the arguments, or the software and CPU."""
     digest = hashlib.sha256()

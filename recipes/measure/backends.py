@@ -1,4 +1,4 @@
-"""Back ends: padded token ids in, logits out. They know nothing of tasks."""
+"""Back ends: padded token ids in, named outputs out. They know nothing of tasks."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Backend(Protocol):
     threads: int
     batch_sensitive: bool  # whether a row's result may depend on the other rows in its batch
 
-    def __call__(self, feed: Mapping[str, np.ndarray]) -> np.ndarray: ...
+    def __call__(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]: ...
 
     def size(self) -> int:
         """Bytes on disk."""
@@ -37,17 +37,18 @@ class TorchBackend:
         self.inputs: Sequence[str] = input_names(model, tokenizer)
         self.batch_sensitive = computes_in_int8(model)
 
-    def __call__(self, feed: Mapping[str, np.ndarray]) -> np.ndarray:
+    def __call__(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         with machine.torch_threads(self.threads), torch.no_grad():
             tensors = {name: torch.from_numpy(feed[name]) for name in self.inputs}
-            return self.model(**tensors, return_dict=True).logits.numpy()
+            outputs = self.model(**tensors, return_dict=True)
+        return {name: value.numpy() for name, value in outputs.items() if torch.is_tensor(value)}
 
     def size(self) -> int:
         return self._size or saved_size(self.model)
 
 
 class OnnxBackend:
-    """Any ONNX classifier whose inputs have the names that transformers uses."""
+    """Any ONNX model whose inputs have the names that transformers uses."""
 
     batch_sensitive = True
 
@@ -59,15 +60,12 @@ class OnnxBackend:
             raise InputError(
                 f"{path} takes {self.inputs}, but a tokenizer makes {_INPUTS}. Export it with those names."
             )
-        outputs = {output.name: output.shape for output in self.session.get_outputs()}
-        self._output = "logits" if "logits" in outputs else next(iter(outputs))
-        if len(outputs[self._output]) > 2:
-            raise InputError(f"{path} gives an output for each token. Pass a classifier or a regressor of whole texts.")
+        self._outputs = [output.name for output in self.session.get_outputs()]
 
-    def __call__(self, feed: Mapping[str, np.ndarray]) -> np.ndarray:
+    def __call__(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         arrays = {name: feed[name].astype(kind, copy=False) for name, kind in self._types.items()}
         try:
-            return self.session.run([self._output], arrays)[0]
+            return dict(zip(self._outputs, self.session.run(None, arrays), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(
                 f"{self.path} failed on a batch of shape {feed['input_ids'].shape} ({first_line(error)}). "

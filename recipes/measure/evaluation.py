@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +51,12 @@ def evaluate(
     rows = sample_rows(splits.get("validation", splits.get("train")), eval_rows, seed)
     shared = {"tokenizer": tokenizer, "threads": threads, "label_names": label_names}
     name, predictor = open_predictor(model, rows, max_length=max_length, **shared)
-    variants = {"model": predictor}
+    variants, notes = {"model": predictor}, []
     if baseline is not None:
-        variants = {
-            "baseline": open_predictor(baseline, rows, max_length=predictor.max_length, **shared)[1],
-            **variants,
-        }
+        other, first = open_predictor(baseline, rows, max_length=predictor.max_length, **shared)
+        variants, notes = {"baseline": first, **variants}, [f"The baseline is {other}."]
     report = compare(variants, rows, model=name, batch_size=batch_size, max_drop=max_drop)
+    report = replace(report, notes=(*report.notes, *notes))
     report.warn_unless_met()
     return report
 
@@ -95,7 +95,10 @@ def _onnx_file(model: Model) -> Path | None:
     path = Path(model)
     if path.suffix.lower() == ".onnx" and not path.is_dir():
         return path
-    return path / "model.onnx" if (path / "model.onnx").is_file() else None
+    is_checkpoint = any(path.glob("*.safetensors")) or any(
+        path.glob("pytorch_model*.bin")
+    )  # then the folder means that
+    return path / "model.onnx" if (path / "model.onnx").is_file() and not is_checkpoint else None
 
 
 def _config_of(path: Path, backend: OnnxBackend) -> Any:

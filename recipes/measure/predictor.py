@@ -18,6 +18,7 @@ from recipes.models.checkpoint import token_limit
 from recipes.tasks import Task, find_task
 
 BULK_BATCH = 32  # rows a call where only throughput matters
+_ATTENTION_CELLS = 8 * 512**2  # rows times length squared, which a batch's memory grows with
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Predictor:
 
     def __call__(self, batch: Mapping[str, list[Any]]) -> np.ndarray:
         """Logits for one batch, in the model's order of classes."""
-        return self.backend(self.encode(batch))
+        return self.task.read(self.backend(self.encode(batch)))
 
     def predict(self, rows: datasets.Dataset, batch_size: int = 1, what: str = "Scoring") -> np.ndarray:
         """Logits for all the rows, as a service that takes them in order, ``batch_size`` at a time, would give them.
@@ -84,9 +85,19 @@ class Predictor:
         return np.concatenate(outputs)[np.argsort(np.concatenate(batches))]
 
     def batches(self, rows: datasets.Dataset, batch_size: int, *, by_length: bool = False) -> list[list[int]]:
-        """Row numbers for each batch. ``by_length`` puts rows of like length together, so that little is padding."""
-        order = np.argsort(self.lengths(rows), kind="stable") if by_length else np.arange(len(rows))
-        return [order[start : start + batch_size].tolist() for start in range(0, len(rows), batch_size)]
+        """Row numbers for each batch, in the rows' own order.
+
+        ``by_length`` puts rows of like length together, so that little is padding, and gives long rows smaller batches.
+        """
+        if not by_length:
+            return [list(range(len(rows))[start : start + batch_size]) for start in range(0, len(rows), batch_size)]
+        lengths = self.lengths(rows)
+        batches: list[list[int]] = []
+        for row in np.argsort(lengths, kind="stable").tolist():
+            if not batches or len(batches[-1]) >= min(batch_size, _ATTENTION_CELLS // max(1, lengths[row]) ** 2):
+                batches.append([])
+            batches[-1].append(row)
+        return batches
 
     def lengths(self, rows: datasets.Dataset) -> np.ndarray:
         """Each row's number of tokens, after cutting."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from recipes.errors import InputError
+from recipes.progress import waiting
 from recipes.tasks import Task
 from recipes.tasks.metrics import metric_value
 
 RESAMPLES = 1000
 
 
+@waiting("Resampling")
 def paired_interval(task: Task, outputs: np.ndarray, original: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
     """A 95% interval for the change in the main metric, by the percentile bootstrap (Efron, 1979).
 

@@ -102,7 +102,7 @@ def _lines_below(report: Report) -> list[str]:
     return [
         *lines,
         *report.notes,
-        f"Times are from text to outputs: ms for a batch of {report.batch_size}, and rows/s in batches of "
+        f"Times are from text to outputs: ms for a batch of {report.batch_size}, and rows/s in batches of up to "
         f"{report.throughput_batch_size} sorted by length.",
         "; ".join(f"{name} {value}" for name, value in report.environment.items()),
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import warnings
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,6 +60,9 @@ class Report:
     def __getitem__(self, variant: str) -> Row:
         return {row.variant: row for row in self.rows}[variant]
 
+    def __iter__(self) -> Iterator[str]:
+        return (row.variant for row in self.rows)
+
     def __repr__(self) -> str:
         return render.text(self)
 
@@ -81,13 +85,15 @@ class Report:
         return json.dumps(self.to_dict(), indent=2) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with files.staging(Path(path).parent) as folder:
-            (folder / Path(path).name).write_text(self.to_json(), encoding="utf-8")
+        """Write the JSON to this file, or as ``report.json`` in this folder."""
+        path = _file(path)
+        with files.staging(path.parent) as folder:
+            (folder / path.name).write_text(self.to_json(), encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
         """Read a ``report.json``, or the one in a folder."""
-        path = Path(path, "report.json") if Path(path).is_dir() else Path(path)
+        path = _file(path)
         try:
             saved = json.loads(path.read_text(encoding="utf-8"))
             if saved["format"] <= FORMAT:
@@ -99,6 +105,10 @@ class Report:
     def warn_unless_met(self) -> None:
         if self.verdict in ("unclear", "missed"):
             warnings.warn(render.verdict_line(self), AccuracyWarning, stacklevel=3)
+
+
+def _file(path: str | os.PathLike[str]) -> Path:
+    return Path(path, "report.json") if Path(path).is_dir() else Path(path)
 
 
 def _build(kind: Any, saved: dict[str, Any]) -> Any:

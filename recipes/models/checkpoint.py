@@ -20,8 +20,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from recipes import progress
 from recipes.errors import InputError, first_line
 
-Model: TypeAlias = str | os.PathLike[str] | torch.nn.Module
-
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 _NO_LIMIT = 1_000_000  # tokenizers that state no limit say 1e30
 
@@ -36,12 +34,18 @@ class Checkpoint:
     size: int | None = None  # the bytes of its weight files, if it came from files
 
 
+Model: TypeAlias = str | os.PathLike[str] | torch.nn.Module | Checkpoint
+
+
 def load_checkpoint(model: Model, tokenizer: Any = None, *, new_head: Sequence[str] | None = None) -> Checkpoint:
     """Load a sequence classifier or regressor. A model that is already loaded is not changed.
 
     ``new_head`` lists the classes of a head that is about to be trained (one name for a regression). Without it, a
     checkpoint that lacks trained weights is refused. No code in a checkpoint is run.
     """
+    if isinstance(model, Checkpoint):
+        checked = load_checkpoint(model.model, model.tokenizer if tokenizer is None else tokenizer)
+        return replace(checked, name=model.name, size=model.size)
     if isinstance(model, torch.nn.Module):
         if not hasattr(model, "config"):
             raise InputError(f"A {type(model).__name__} is not a transformers model. Pass one, its folder or its name.")
@@ -57,7 +61,8 @@ def load_checkpoint(model: Model, tokenizer: Any = None, *, new_head: Sequence[s
     source = os.fspath(model)
     config = load_config(source)
     require_classifier(source, config, [] if new_head else config.architectures or [])
-    if new_head:
+    # A head that has these classes already keeps its own order of them.
+    if new_head and sorted(map(str.lower, new_head)) != sorted(str(name).lower() for name in config.id2label.values()):
         config.id2label = dict(enumerate(new_head))
         config.label2id = {name: i for i, name in enumerate(new_head)}
         config.problem_type = None
@@ -71,12 +76,7 @@ def load_checkpoint(model: Model, tokenizer: Any = None, *, new_head: Sequence[s
             ignore_mismatched_sizes=True,
             trust_remote_code=False,
         )
-    untrained = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
-    if untrained and not new_head:
-        raise InputError(
-            f"{source} has no trained weights for {', '.join(untrained[:4])}, so its predictions would be random. "
-            "Use a checkpoint that is fine-tuned for your task, or make one with recipes.fine_tune."
-        )
+    _require_whole(source, loaded, info, head_is_new=bool(new_head))
     name = Path(source).resolve().name if Path(source).is_dir() else source
     return replace(_paired(name, loaded.eval(), tokenizer), size=_weights_size(source))
 
@@ -147,6 +147,26 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(level)
         if hide_bars:
             logging.enable_progress_bar()
+
+
+def _require_whole(source: str, model: Any, info: dict[str, Any], head_is_new: bool) -> None:
+    """transformers only warns of weights that are missing or left over, and runs another network than was saved."""
+
+    def in_encoder(key: str) -> bool:
+        part = key.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
+        return part != "pooler" and part in dict(model.base_model.named_children()) and not key.endswith("_ids")
+
+    untrained = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
+    if unfit := [key for key in (*untrained, *sorted(info["unexpected_keys"])) if in_encoder(key)]:
+        raise InputError(
+            f"The weights of {source} don't fit its config: {unfit[0]} and {len(unfit) - 1} more are missing, left "
+            "over or of another shape. Save the model again with save_pretrained."
+        )
+    if untrained and not head_is_new:
+        raise InputError(
+            f"{source} has no trained weights for {', '.join(untrained[:4])}, so its predictions would be random. "
+            "Use a checkpoint that is fine-tuned for your task, or make one with recipes.fine_tune."
+        )
 
 
 def _paired(name: str, model: Any, tokenizer: Any) -> Checkpoint:

@@ -17,10 +17,10 @@ import torch
 from recipes import files, progress
 from recipes.errors import AccuracyWarning, InputError, first_line
 from recipes.models import find_encoder, for_inference, input_names
-from recipes.models.checkpoint import quiet_transformers, token_limit
+from recipes.models.checkpoint import load_tokenizer, quiet_transformers, token_limit
 from recipes.runtime.direct import write_direct
 from recipes.runtime.graph import Graph
-from recipes.runtime.session import open_session
+from recipes.runtime.session import external_files, open_session
 from recipes.runtime.traced import trace, write_traced
 from recipes.tasks import check_task_name
 from recipes.tensor import Int8Plan, quantized_weights, round_weights
@@ -55,18 +55,18 @@ def export_onnx(
 
     ``int8`` rounds the linear and embedding weights without looking at any data; ``compress`` calibrates and
     measures too. Layers that PyTorch has already quantized keep their integers. ``tokenizer`` decides whether the
-    graph takes ``token_type_ids``. The outputs are those of the model's head, so ``task`` is only checked to be a
-    known name. ``batch_invariant`` makes an int8 result independent of the other texts in its batch, at some cost in
+    graph takes ``token_type_ids``. The outputs are those of the model's head, so ``task`` is only checked against
+    that. ``batch_invariant`` makes an int8 result independent of the other texts in its batch, at some cost in
     speed.
     """
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise InputError(f"model is a {type(model).__name__}. Load it with transformers, or use recipes.compress.")
-    check_task_name(task)
+    check_task_name(task, model.config)
     if Path(path).is_dir():
         raise InputError(f"{path} is a folder. Pass a file name, such as {Path(path, 'model.onnx')}.")
     files.require_writable(Path(path).parent)
     kept = quantized_weights(model)
-    exporter = Exporter(with_float_layers(model), tokenizer)
+    exporter = Exporter(with_float_layers(model), None if tokenizer is None else load_tokenizer(tokenizer))
     plan = round_weights(exporter.model) if int8 else Int8Plan()
     result = exporter.write(path, replace(plan, weights={**plan.weights, **kept}, batch_invariant=batch_invariant))
     if not result.error <= INT8_TOLERANCE:
@@ -113,8 +113,15 @@ class Exporter:
     def write(self, path: str | os.PathLike[str], plan: Int8Plan | None = None) -> Export:
         """Write the file, which appears whole or not at all. With no plan it is in float."""
         path = Path(path)
-        with progress.waiting("Writing the graph"), files.staging(path.parent, stale=[f"{path.name}.data"]) as folder:
+        data = path.with_name(f"{path.name}.data")
+        foreign = data.exists() and data.name not in external_files(path)
+        with (
+            progress.waiting("Writing the graph"),
+            files.staging(path.parent, [] if foreign else [data.name]) as folder,
+        ):
             error = self._write(folder / path.name, plan or Int8Plan())
+            if foreign and (folder / data.name).exists():
+                raise InputError(f"This model needs {data} too, and that belongs to another file. Choose another name.")
         return Export(path, self.writer, error)
 
     def _write(self, path: Path, plan: Int8Plan) -> float:

@@ -45,6 +45,8 @@ class Graph:
     def op(self, kind: str, *inputs: str, domain: str = "", **attributes: Any) -> str:
         name = f"{kind}.{len(self.proto.graph.node)}"
         self.proto.graph.node.append(helper.make_node(kind, inputs, [name], name, domain=domain, **attributes))
+        if domain == CONTRIB:  # onnx can't infer this type, and tools such as ONNX Runtime's quantizer need it
+            self.proto.graph.value_info.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
         return name
 
     def constant(self, value: Tensor | np.ndarray | np.generic, name: str | None = None) -> str:
@@ -101,12 +103,10 @@ class Graph:
         """Write the file, with the config inside it so that it can be scored on its own."""
         helper.set_model_props(self.proto, {"config": self.config.to_json_string()})
         large = sum(len(tensor.raw_data) for tensor in self.proto.graph.initializer) > EXTERNAL_DATA_BYTES
-        data = path.with_name(f"{path.name}.data")
-        data.unlink(missing_ok=True)  # onnx would append to it
         if large:
             for tensor in self.proto.graph.initializer:
                 if len(tensor.raw_data) >= 1024:  # shape inference must be able to read the small ones
-                    onnx.external_data_helper.set_external_data(tensor, data.name)
+                    onnx.external_data_helper.set_external_data(tensor, f"{path.name}.data")
         onnx.save_model(self.proto, path, format="protobuf")
 
     def _product_by_token(self, x: str, matrix: str, step: str, zero: str) -> str:
@@ -131,21 +131,30 @@ class Graph:
 def _kernel_form(weights: list[QuantizedTensor], multiplied: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     """The stacked codes, with a scale and, if they need one, a zero point for each row.
 
-    Signed codes that could saturate are shifted to uint8, whose kernel is slower but exact everywhere. Only codes
-    that no int8 kernel can take (more than 8 bits, or groups within a row) are rounded again.
+    Codes that have a zero point or could saturate are shifted to uint8, whose kernel is slower but exact everywhere.
+    Only codes that no int8 kernel can take (more than 8 bits, or groups within a row) are rounded again.
     """
-    parts = []
+    centred, scales = [], []
     for weight in weights:
         rows, width = weight.codes.shape
-        if weight.codes.dtype not in (torch.int8, torch.uint8) or weight.group_size not in (width, rows * width):
+        if weight.group_size not in (width, rows * width) or _span(_centred(weight)).max() > 255:
             weight = quantize_for_kernel(weight.dequantize())
-        parts.append((weight.codes, weight.scale.expand(rows), weight.zero_point.expand(rows)))
-    scale = torch.cat([scale for _, scale, _ in parts])
-    if all(codes.dtype == torch.int8 and not zero_point.any() for codes, _, zero_point in parts):
-        stacked = torch.cat([codes for codes, _, _ in parts])
-        if not (multiplied and can_saturate(stacked)):
-            return stacked, scale, None
-    shifts = [128 if codes.dtype == torch.int8 else 0 for codes, _, _ in parts]
-    stacked = torch.cat([part[0].to(torch.int16) + shift for part, shift in zip(parts, shifts, strict=True)])
-    zero_point = torch.cat([part[2] + shift for part, shift in zip(parts, shifts, strict=True)])
-    return stacked.to(torch.uint8), scale, zero_point.to(torch.uint8)
+        centred.append(_centred(weight))
+        scales.append(weight.scale.expand(rows))
+    codes, scale = torch.cat(centred), torch.cat(scales)
+    if codes.min() >= -128 and codes.max() <= 127:
+        if not (multiplied and can_saturate(codes)):
+            return codes.to(torch.int8), scale, None
+        zero_point = torch.full_like(codes[:, 0], 128)
+    else:
+        zero_point = -codes.amin(1).clamp(max=0)
+    return (codes + zero_point[:, None]).to(torch.uint8), scale, zero_point.to(torch.uint8)
+
+
+def _centred(weight: QuantizedTensor) -> Tensor:
+    return weight.codes - weight.zero_point[:, None]
+
+
+def _span(codes: Tensor) -> Tensor:
+    """For each row, the number of steps that cover its codes and zero."""
+    return codes.amax(1).clamp(min=0) - codes.amin(1).clamp(max=0)

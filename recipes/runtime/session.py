@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from google.protobuf.message import DecodeError
 
 from recipes import machine
 from recipes.errors import InputError, first_line
@@ -40,6 +41,13 @@ def count_operators(path: str | os.PathLike[str]) -> Counter[str]:
 
 def file_size(path: str | os.PathLike[str]) -> int:
     """The bytes of an ONNX file, and of any weights that it keeps beside itself."""
-    tensors = onnx.load(path, load_external_data=False).graph.initializer
-    beside = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
-    return Path(path).stat().st_size + sum((Path(path).parent / name).stat().st_size for name in beside)
+    return Path(path).stat().st_size + sum((Path(path).parent / name).stat().st_size for name in external_files(path))
+
+
+def external_files(path: str | os.PathLike[str]) -> set[str]:
+    """The files in which this one keeps its weights. A file that isn't ONNX has none."""
+    try:
+        tensors = onnx.load(path, "protobuf", load_external_data=False).graph.initializer
+    except (OSError, DecodeError):
+        return set()
+    return {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}

@@ -9,7 +9,7 @@ import datasets
 
 from recipes.data import data_name
 from recipes.data.glue import GLUE
-from recipes.errors import unknown
+from recipes.errors import InputError, unknown
 from recipes.tasks.base import Task
 from recipes.tasks.classification import Classification
 from recipes.tasks.regression import Regression
@@ -33,6 +33,10 @@ def find_task(
     return Classification.of(config, rows, chosen, label_names)
 
 
-def check_task_name(task: str | None) -> None:
-    if task is not None and task not in (*TASKS, *GLUE):
-        raise unknown("task", task, (*TASKS, *GLUE))
+def check_task_name(task: str | None, config: Any) -> None:
+    if task is None:
+        return
+    if task not in TASKS:
+        raise unknown("task", task, TASKS)
+    if (task == "regression") != (config.num_labels == 1):
+        raise InputError(f"task={task!r} doesn't fit a model with {config.num_labels} outputs. Leave task out.")

@@ -25,6 +25,13 @@ class Task(ABC):
         """Token ids for a mapping of columns, cut at ``max_length``. ``options`` go to the tokenizer."""
         return tokenizer(rows["text"], rows.get("text_pair"), truncation=True, max_length=max_length, **options)
 
+    def read(self, named: Mapping[str, np.ndarray]) -> np.ndarray:
+        """This task's outputs among a back end's. Other exporters may not call them logits, but put them first."""
+        logits = named.get("logits", next(iter(named.values())))
+        if logits.ndim != 2:
+            raise InputError(f"The model gives a tensor of shape {logits.shape}. Pass a classifier of whole texts.")
+        return logits
+
     @abstractmethod
     def decode(self, outputs: np.ndarray) -> np.ndarray:
         """Predictions that compare with ``labels``."""

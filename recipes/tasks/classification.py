@@ -31,18 +31,17 @@ class Classification(Task):
         label = rows.features.get("label")
         if "float" in getattr(label, "dtype", ""):
             raise InputError(f"The model has {len(own)} classes, but the data's labels are scores. {_RETRAIN}")
-        classes, columns, notes = own, list(range(len(own))), []
-        if isinstance(label, datasets.ClassLabel):
-            classes = list(label.names)
-            if len(classes) != len(own):
-                raise InputError(f"The model has {len(own)} classes, but the data has {len(classes)}. {_RETRAIN}")
-            if not _numbered(own) and not _numbered(classes):
-                columns = [_position(name, own) for name in classes]
-            elif not _numbered(classes):
-                notes.append(
-                    f"The model's classes have no names, so they were taken to be {', '.join(classes)}, in that "
-                    "order. If it was trained with another order, pass label_names."
-                )
+        classes = _data_classes(label, own)
+        if len(classes) != len(own):
+            raise InputError(f"The model has {len(own)} classes, but the data has {len(classes)}. {_RETRAIN}")
+        columns, notes = list(range(len(own))), []
+        if _numbered(own) == _numbered(classes):
+            columns = [_position(name, own) for name in classes]
+        elif _numbered(own):
+            notes.append(
+                f"The model's classes have no names, so they were taken to be {', '.join(classes)}, in that "
+                "order. If it was trained with another order, pass label_names."
+            )
         choices = [name for name in CLASSIFICATION if name != "f1" or len(own) == 2]
         metrics = checked_metrics(metrics or ("accuracy", "f1" if len(own) == 2 else "f1_macro"), choices)
         task = cls(metrics, tuple(notes), tuple(classes), tuple(columns))
@@ -72,9 +71,9 @@ class Classification(Task):
         assert isinstance(source, Classification)
         if outputs.shape[1] != len(self.classes):
             raise InputError(f"The model gives {outputs.shape[1]} logits for {len(self.classes)} classes. {_RETRAIN}")
-        order: Sequence[int] = range(len(self.classes))
-        if not _numbered(self.classes) and not _numbered(source.classes):
-            order = [_position(name, source.classes) for name in self.classes]
+        if _numbered(self.classes) != _numbered(source.classes):
+            return outputs  # with names on one side only, positions are all that there is to go by
+        order = [_position(name, source.classes) for name in self.classes]
         return outputs[:, np.take(source.columns, order)][:, np.argsort(self.columns)]
 
     def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
@@ -95,13 +94,23 @@ def model_classes(config: Any, label_names: Sequence[str] | None = None) -> list
     return list(label_names)
 
 
+def _data_classes(label: Any, own: list[str]) -> list[str]:
+    """The classes in the data's order. Names that have none are sorted, so that "f1" doesn't depend on the model."""
+    if isinstance(label, datasets.ClassLabel):
+        return list(label.names)
+    if _numbered(own):
+        return [str(i) for i in range(len(own))]
+    return sorted(own, key=_plain) if "string" in getattr(label, "dtype", "string") else own
+
+
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+    """A name without its case and separators. LABEL_3 is 3."""
+    return re.sub(r"^label_(?=\d+$)", "", re.sub(r"[\s_-]+", "_", str(name).strip().casefold()))
 
 
 def _numbered(names: Sequence[str]) -> bool:
-    """Whether these are placeholders, such as LABEL_0 and LABEL_1."""
-    return all(_plain(name) in (str(i), f"label_{i}") for i, name in enumerate(names))
+    """Whether these are just the numbers from 0 up, in any order."""
+    return set(map(_plain, names)) == set(map(str, range(len(names))))
 
 
 def _position(name: str, classes: Sequence[str]) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,7 @@ def training_arguments(folder: str, **overrides: Any) -> transformers.TrainingAr
 def _starting_point(model: Model, tokenizer: Any, rows: datasets.Dataset, seed: int) -> Checkpoint:
     transformers.set_seed(seed)  # a new head is random
     start = load_checkpoint(model, tokenizer, new_head=_head_for(rows))
-    return Checkpoint(start.name, copy.deepcopy(model), start.tokenizer) if start.model is model else start
+    return start if isinstance(model, str | os.PathLike) else replace(start, model=copy.deepcopy(start.model))
 
 
 def _head_for(rows: datasets.Dataset) -> list[str]:
@@ -109,6 +110,7 @@ def _head_for(rows: datasets.Dataset) -> list[str]:
     return values if isinstance(values[0], str) else [f"LABEL_{i}" for i in range(int(values[-1]) + 1)]
 
 
+@progress.waiting("Tokenizing")
 def _encode(rows: datasets.Dataset, start: Checkpoint, max_length: int) -> datasets.Dataset:
     task = find_task(start.model.config, rows)
     labels = task.labels(rows)
