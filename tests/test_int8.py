@@ -15,7 +15,7 @@ from tiny import amplify, both, make_batch, make_model, relative_error, run_onnx
 
 import recipes
 from recipes.quantize import dynamic_int8, layer_sensitivity, smoothing_scales
-from recipes.runtime import Exporter, count_operators, graph
+from recipes.runtime import Exporter, count_operators
 from recipes.tensor import QuantizedTensor, dynamic, quantize_affine, quantized_weights, round_weights
 
 LOUD = "bert.encoder.layer.0.output.dense.weight"
@@ -43,17 +43,22 @@ def test_a_fused_graph_is_int8_down_to_its_embeddings_and_stays_close(path, kind
     assert 0 < relative_error(*both(model, path, make_batch(16, 17))) < 0.08
 
 
-def test_padding_does_not_change_an_int8_result(path):
-    recipes.export_onnx(make_model("bert"), path, int8=True)
+@pytest.mark.parametrize("single_texts", [False, True])
+def test_padding_does_not_change_an_int8_result(path, single_texts):
+    model = make_model("bert")
+    Exporter(model).write(path, replace(round_weights(model), single_texts=single_texts))
     alone = make_batch(1, 12, padded=False)
     padded = {name: np.pad(ids, [(0, 0), (0, 100)]) for name, ids in alone.items()}
     np.testing.assert_allclose(run_onnx(path, padded), run_onnx(path, alone), atol=1e-5)
 
 
+@pytest.mark.parametrize("single_texts", [False, True])
 @pytest.mark.parametrize("batch_invariant", [False, True])
-def test_batch_mates_change_a_result_unless_the_file_is_batch_invariant(path, batch_invariant):
+def test_batch_mates_change_a_result_unless_the_file_is_batch_invariant(path, batch_invariant, single_texts):
     model, batch = make_model("bert"), make_batch(16, 17)
-    recipes.export_onnx(model, path, int8=True, batch_invariant=batch_invariant)
+    Exporter(model).write(
+        path, replace(round_weights(model), batch_invariant=batch_invariant, single_texts=single_texts)
+    )
     alone = np.concatenate([run_onnx(path, {name: ids[i : i + 1] for name, ids in batch.items()}) for i in range(16)])
     together, expected = both(model, path, batch)
     assert (np.abs(together - alone).max() < 1e-5) == batch_invariant
@@ -75,8 +80,8 @@ for path in sys.argv[2:]:
 def test_the_default_file_is_right_on_a_cpu_without_vnni(tmp_path, monkeypatch):
     """valgrind offers the program AVX2 and nothing newer. The full-range file shows that this test can tell."""
     model, batch = make_model("bert"), make_batch(16, 17)
-    safe = recipes.export_onnx(model, tmp_path / "safe.onnx", int8=True).path
-    monkeypatch.setattr(graph, "can_saturate", lambda codes: False)
+    safe = Exporter(model).write(tmp_path / "safe.onnx", replace(round_weights(model), single_texts=True)).path
+    monkeypatch.setattr("recipes.runtime.codes.can_saturate", lambda codes: False)
     unsafe = recipes.export_onnx(dynamic_int8(model, per_channel=True), tmp_path / "unsafe.onnx").path
     np.savez(tmp_path / "batch.npz", **batch)
     command = ["valgrind", "-q", "--tool=none", sys.executable, "-c", AVX2_CHECK, tmp_path / "batch.npz", safe, unsafe]
@@ -95,9 +100,10 @@ def test_pytorchs_own_integers_are_exported_unchanged_and_cannot_saturate(path):
     assert relative_error(*both(model, path, make_batch(16, 17))) < 0.1
 
 
-def test_zero_points_odd_groups_and_a_lone_float_layer_are_all_written(path):
-    model = make_model("bert")
-    plan = round_weights(model)
+@pytest.mark.parametrize("single_texts", [False, True])
+def test_zero_points_odd_groups_and_a_lone_float_layer_are_all_written(path, single_texts):
+    model = make_model("bert", num_hidden_layers=3)
+    plan = replace(round_weights(model), single_texts=single_texts)
     weights = {name: quantize_affine(model.get_parameter(name), per_channel=True) for name in plan.weights}
     grouped = quantize_affine(model.get_parameter(LOUD).view(-1, 16), per_channel=True)
     codes = grouped.codes.view_as(model.get_parameter(LOUD))
@@ -186,3 +192,16 @@ def test_onnx_runtimes_own_quantizer_takes_our_fused_float_graph(path):
     quantize_dynamic(recipes.export_onnx(model, path).path, quantized, reduce_range=True)
     assert count_operators(quantized)["MatMulInteger"] >= 10
     assert relative_error(*both(model, quantized, make_batch(16, 17))) < 0.2
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
+def test_the_graph_for_single_texts_is_exact_in_float_and_fused_in_int8(path, kind):
+    model = make_model(kind, num_hidden_layers=3)
+    exporter, plan = Exporter(model), replace(round_weights(model), single_texts=True)
+    exporter.write(path, plan.without(plan.weights))
+    for shape in ((1, 2), (3, 17), (5, 512)):
+        np.testing.assert_allclose(*both(model, path, make_batch(*shape)), atol=1e-4)
+    exporter.write(path, plan)
+    nodes = count_operators(path)
+    assert (nodes["QAttention"], nodes["MultiHeadAttention"], nodes["MatMul"]) == (2, 1, 1)
+    assert relative_error(*both(model, path, make_batch(16, 17))) < 0.08

@@ -44,7 +44,8 @@ def write_int8(
     """Write the file with the fewest float layers whose distance from the original on ``tuning`` is ``allowed``."""
     model = exporter.model
     scales = smoothing_scales(model, _one_by_one(original, tuning, min(CALIBRATION_ROWS, len(tuning) // 2 + 1)))
-    plan = replace(round_weights(model, input_scales=scales), batch_invariant=batch_invariant)
+    plan = round_weights(model, input_scales=scales)
+    plan = replace(plan, batch_invariant=batch_invariant, single_texts=batch_size == 1)
     reference = workspace.remember(f"tuning-{len(tuning)}", lambda: original.predict(tuning, what="Tuning"))
     worst_first: list[str] = []
     on_disk: int | None = None

@@ -58,7 +58,8 @@ def compress(
         eval_data: The held-out rows. By default the validation split, or half of a single split.
         eval_rows: Measure on a seeded sample of at most this many held-out rows.
         max_length: Cut texts at this many tokens. By default, the model's own limit.
-        batch_size: Rows in each call, as you will serve them. Quality and latency are measured at this size.
+        batch_size: Rows in each call, as you will serve them. The graph's kernels are chosen, and its quality and
+            latency measured, for this size.
         threads: By default, the cores that this process may use.
         batch_invariant: Give each token its own activation scale, so that a text's result doesn't depend on the
             rest of its batch. Closer to the original, and slower.

@@ -110,7 +110,7 @@ def _notes(table: tuple[Row, ...], original: Predictor, rows: datasets.Dataset, 
         )
     if max_drop and len(rows) * max_drop < 3:  # the rule of three: no change in n rows only shows a rate under 3 / n
         notes.append(
-            f"{len(rows):,} rows are too few to rule out a drop of {max_drop * 100:g} points, even if no prediction "
+            f"{len(rows):,} rows are too few to rule out a drop of {max_drop:g}, even if no prediction "
             f"changes. Use at least {round(3 / max_drop):,}."
         )
     if max_drop is not None and last.latency_ms and first.latency_ms and last.latency_ms >= first.latency_ms:

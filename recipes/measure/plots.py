@@ -38,8 +38,8 @@ def report_figure(report: Report) -> Figure:
             quality.plot([100 * end for end in row.interval], [position] * 2, color=BLUE)
             quality.plot(100 * row.change, position, "o", color=BLUE)
     if report.max_drop is not None:
-        quality.axvline(-100 * report.max_drop, color="#d62728", linestyle="--", linewidth=1, label="max_drop")
-        quality.legend(frameon=False, loc="upper right")
+        quality.axvline(-100 * report.max_drop, color="#d62728", linestyle="--", linewidth=1)
+        quality.set_title("dashed: max_drop", color="#d62728", fontsize="medium")
     quality.set_xlabel(f"change in {report.metric}, points (95% interval)")
     quality.spines[["top", "right"]].set_visible(False)
     return figure

@@ -6,13 +6,18 @@ loaded, and layers may differ in shape. Two kinds of work are left out, neither 
 * Padding. The batch's real tokens are packed into one (tokens, hidden) matrix, and only attention sees the padded
   rectangle. So padding costs no matrix product, and can't stretch an activation scale.
 * Most of the last layer. The head reads the first token alone, so the others only supply its keys and values.
+
+A plan with ``single_texts`` takes two more steps. Its other layers use ``QAttention``, which is quicker on one text but
+computes query, key and value for padding too. And its last layer never makes keys and values at all.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from onnx import TensorProto
 from torch import nn
 
@@ -25,7 +30,7 @@ class _Packing:
     """Names of the index tensors that lead between the padded rectangle and the packed rows."""
 
     columns: str  # (length,): 0, 1, 2, ...
-    kept: str  # (tokens,): where each packed row is in the flattened rectangle
+    kept: str  # (tokens, 2): each packed row's cell in the rectangle
     rows: str  # (batch, length): each cell's packed row; padding points at a neighbour, which attention masks
     first: str  # (batch,): the packed row of each text's first token
     mask: str  # (batch, length), int32
@@ -54,16 +59,17 @@ def _pack(g: Graph) -> _Packing:
     shape = g.op("Shape", "input_ids")
     columns = g.op("Range", g.ints(0), g.op("Gather", shape, g.ints(1)), g.ints(1))
     is_first = g.op("Cast", g.op("Equal", columns, g.ints(0)), to=TensorProto.INT64)  # the head reads it, masked or not
-    wanted = g.op("Reshape", g.op("Max", "attention_mask", is_first), g.ints([-1]))
-    kept = g.op("Reshape", g.op("NonZero", wanted), g.ints([-1]))
-    rows = g.op("Reshape", g.op("Sub", g.op("CumSum", wanted, g.ints(0)), g.ints(1)), shape)
+    wanted = g.op("Max", "attention_mask", is_first)
+    kept = g.op("Transpose", g.op("NonZero", wanted))
+    counts = g.op("CumSum", g.op("Reshape", wanted, g.ints([-1])), g.ints(0))
+    rows = g.op("Reshape", g.op("Sub", counts, g.ints(1)), shape)
     first = g.op("Gather", rows, g.ints(0), axis=1)
     return _Packing(columns, kept, rows, first, g.op("Cast", "attention_mask", to=TensorProto.INT32))
 
 
 def _embed(g: Graph, encoder: Encoder, packing: _Packing, has_segments: bool) -> str:
     def packed(rectangle: str) -> str:
-        return g.op("Gather", g.op("Reshape", rectangle, g.ints([-1])), packing.kept)
+        return g.op("GatherND", rectangle, packing.kept)
 
     if encoder.padding_index is None:
         positions = g.op("Expand", packing.columns, g.op("Shape", "input_ids"))
@@ -78,16 +84,34 @@ def _embed(g: Graph, encoder: Encoder, packing: _Packing, has_segments: bool) ->
 
 
 def _attend(g: Graph, block: Block, x: str, packing: _Packing) -> str:
-    query, key, value = _project(g, x, packing, block.query, block.key, block.value)
-    return g.op("Gather", _attention(g, block, query, key, value, packing), packing.kept)
+    layers, context = (block.query, block.key, block.value), None
+    if g.plan.single_texts:
+        context = g.int8_attention(x, packing.rows, packing.mask, block.heads, *layers)
+    context = context or _attention(g, _project(g, x, packing, *layers), packing, num_heads=block.heads)
+    return g.op("GatherND", context, packing.kept)
 
 
 def _attend_from_first(g: Graph, block: Block, x: str, packing: _Packing) -> tuple[str, str]:
     """The first token's row of ``x``, and what it gathers from the others."""
-    key, value = _project(g, x, packing, block.key, block.value)
     first = g.op("Gather", x, packing.first)
     query = g.op("Unsqueeze", g.linear(first, block.query), g.ints([1]))
-    return first, _attention(g, block, query, key, value, packing)
+    if g.plan.single_texts:
+        return first, _attend_without_keys(g, block, query, g.op("Gather", x, packing.rows), packing)
+    inputs = [query, *_project(g, x, packing, block.key, block.value)]
+    return first, g.op("Squeeze", _attention(g, inputs, packing, num_heads=block.heads), g.ints([1]))
+
+
+def _attend_without_keys(g: Graph, block: Block, query: str, x: str, packing: _Packing) -> str:
+    """With a single query, the key and value layers can run once a head, and not once a token.
+
+    A head's score ``q . (K x)`` is ``(K.T q) . x``, and its result ``sum(p V x)`` is ``V sum(p x)``. The key's bias
+    adds the same to all of a head's scores, which softmax ignores.
+    """
+    size = block.query.out_features // block.heads
+    own = g.constant(torch.eye(block.heads).repeat_interleave(size, dim=1))  # (heads, width): 1 in each one's columns
+    queries = g.backwards(g.op("Mul", query, own), block.key)  # (batch, heads, hidden)
+    averages = _attention(g, [queries, x, x], packing, num_heads=1, scale=size**-0.5)
+    return g.op("ReduceSum", g.op("Mul", g.linear(averages, block.value), own), g.ints([1]), keepdims=0)
 
 
 def _project(g: Graph, x: str, packing: _Packing, *layers: nn.Linear) -> list[str]:
@@ -97,9 +121,8 @@ def _project(g: Graph, x: str, packing: _Packing, *layers: nn.Linear) -> list[st
     return [g.op("Gather", stacked, g.op("Add", starts, g.ints(i)) if i else starts) for i in range(len(layers))]
 
 
-def _attention(g: Graph, block: Block, query: str, key: str, value: str, packing: _Packing) -> str:
-    context = g.op("MultiHeadAttention", query, key, value, "", packing.mask, num_heads=block.heads, domain=CONTRIB)
-    return g.op("Reshape", context, g.ints([-1, block.value.out_features]))
+def _attention(g: Graph, query_key_value: list[str], packing: _Packing, **attributes: Any) -> str:
+    return g.op("MultiHeadAttention", *query_key_value, "", packing.mask, domain=CONTRIB, **attributes)
 
 
 def _add_and_norm(g: Graph, x: str, y: str, norm: nn.LayerNorm) -> str:

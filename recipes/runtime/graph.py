@@ -13,7 +13,8 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from recipes import __version__
-from recipes.tensor import Int8Plan, QuantizedTensor, can_saturate, quantize_for_kernel, weight_layers
+from recipes.runtime.codes import kernel_form
+from recipes.tensor import Int8Plan, QuantizedTensor, quantize_for_kernel, weight_layers
 
 OPSET = 18
 CONTRIB = "com.microsoft"  # ONNX Runtime's own operators, which every stock build has
@@ -67,7 +68,7 @@ class Graph:
         self._tables.add(name)
         if name not in self.plan.weights:
             return self.op("Gather", self.constant(layer.weight, name), ids)
-        codes, scale, zero_point = _kernel_form([self.plan.weights[name]], multiplied=self._is_multiplied(name))
+        codes, scale, zero_point = kernel_form([self.plan.weights[name]], multiplied=self._is_multiplied(name))
         rows = self.op("Cast", self.op("Gather", self.constant(codes, name), ids), to=TensorProto.FLOAT)
         if zero_point is not None:
             offsets = self.constant(zero_point.float()[:, None], f"{name}.row_zero_point")
@@ -76,28 +77,33 @@ class Graph:
 
     def linear(self, x: str, *layers: nn.Linear) -> str:
         """The outputs of these layers for the same input, side by side: one matrix product where they are alike."""
-        names = [self.names[layer] for layer in layers]
-        if len({(name in self.plan.weights, id(self.plan.input_scales.get(name))) for name in names}) > 1:
+        if not self._alike(layers):
             return self.op("Concat", *(self.linear(x, layer) for layer in layers), axis=-1)
-        name, bias = "+".join(names), ""
-        if any(layer.bias is not None for layer in layers):
-            biases: list[Tensor] = [
-                torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers
-            ]
-            # Layers that share a weight need not share a bias.
-            bias = self.constant(torch.cat(biases), f"{name}.bias.{list(self.names).index(layers[0])}")
-        if names[0] not in self.plan.weights:
-            y = self.op("MatMul", x, self._matrix(torch.cat([layer.weight.detach() for layer in layers]), name))
-            return self.op("Add", y, bias) if bias else y
-        if (scales := self.plan.input_scales.get(names[0])) is not None:
-            x = self.op("Mul", x, self.constant(1 / scales, f"{name}.smoothing"))
-        codes, scale, zero_point = _kernel_form([self.plan.weights[name] for name in names], multiplied=True)
-        matrix, step = self._matrix(codes, name), self.constant(scale, f"{name}.scale")
-        zero = "" if zero_point is None else self.constant(zero_point, f"{name}.zero_point")
-        if not self.plan.batch_invariant:
-            return self.op("DynamicQuantizeMatMul", x, matrix, step, zero, bias, domain=CONTRIB)
-        y = self._product_by_token(x, matrix, step, zero)
-        return self.op("Add", y, bias) if bias else y
+        names = [self.names[layer] for layer in layers]
+        if names[0] in self.plan.weights:
+            return self._int8_product(self._smoothed(x, names[0]), self._kernel(names), self._bias(layers))
+        weight = torch.cat([layer.weight.detach() for layer in layers])
+        return self._plus(self.op("MatMul", x, self._matrix(weight, "+".join(names))), self._bias(layers))
+
+    def backwards(self, y: str, layer: nn.Linear) -> str:
+        """``y @ weight``: from the layer's outputs to its inputs. In int8 the matrix is rounded for this direction."""
+        name, weight = f"{self.names[layer]}.backwards", layer.weight.detach().T
+        if self.names[layer] not in self.plan.weights:
+            return self.op("MatMul", y, self._matrix(weight, name))
+        return self._int8_product(y, self._store([quantize_for_kernel(weight)], name), "")
+
+    def int8_attention(self, x: str, rows: str, mask: str, heads: int, *layers: nn.Linear) -> str | None:
+        """Query, key and value and their attention in one kernel, over ``x[rows]``; None if it can't take them."""
+        names = [self.names[layer] for layer in layers]
+        if self.plan.batch_invariant or names[0] not in self.plan.weights or not self._alike(layers):
+            return None
+        name = f"DynamicQuantizeLinear.{len(self.proto.graph.node)}"
+        codes, scale, zero_point = outputs = [f"{name}.{part}" for part in ("codes", "scale", "zero_point")]
+        rounding = helper.make_node("DynamicQuantizeLinear", [self._smoothed(x, names[0])], outputs, name)
+        self.proto.graph.node.append(rounding)
+        matrix, step, zero = self._kernel(names)
+        inputs = self.op("Gather", codes, rows), matrix, self._bias(layers), scale, step, mask, zero_point, zero
+        return self.op("QAttention", *inputs, num_heads=heads, domain=CONTRIB)
 
     def save(self, path: Path) -> None:
         """Write the file, with the config inside it so that it can be scored on its own."""
@@ -109,14 +115,44 @@ class Graph:
                     onnx.external_data_helper.set_external_data(tensor, f"{path.name}.data")
         onnx.save_model(self.proto, path, format="protobuf")
 
-    def _product_by_token(self, x: str, matrix: str, step: str, zero: str) -> str:
-        """Scale each token to [-1, 1], so that one fixed grid serves every batch, and scale its result back."""
+    def _alike(self, layers: Sequence[nn.Linear]) -> bool:
+        names = [self.names[layer] for layer in layers]
+        return len({(name in self.plan.weights, id(self.plan.input_scales.get(name))) for name in names}) == 1
+
+    def _smoothed(self, x: str, name: str) -> str:
+        scales = self.plan.input_scales.get(name)
+        return x if scales is None else self.op("Mul", x, self.constant(1 / scales, f"{name}.smoothing"))
+
+    def _bias(self, layers: Sequence[nn.Linear]) -> str:
+        if all(layer.bias is None for layer in layers):
+            return ""
+        biases: list[Tensor] = [torch.zeros(each.out_features) if each.bias is None else each.bias for each in layers]
+        # Named by position, since layers that share a weight need not share a bias.
+        return self.constant(torch.cat(biases), f"bias.{[list(self.names).index(layer) for layer in layers]}")
+
+    def _plus(self, y: str, bias: str) -> str:
+        return self.op("Add", y, bias) if bias else y
+
+    def _kernel(self, names: Sequence[str]) -> tuple[str, str, str]:
+        return self._store([self.plan.weights[name] for name in names], "+".join(names))
+
+    def _store(self, weights: list[QuantizedTensor], name: str) -> tuple[str, str, str]:
+        """The names of the stored codes, scales and zero points. The last is empty if all are 0."""
+        codes, scale, zero_point = kernel_form(weights, multiplied=True)
+        zero = "" if zero_point is None else self.constant(zero_point, f"{name}.zero_point")
+        return self._matrix(codes, name), self.constant(scale, f"{name}.scale"), zero
+
+    def _int8_product(self, x: str, kernel: tuple[str, str, str], bias: str) -> str:
+        matrix, step, zero = kernel
+        if not self.plan.batch_invariant:
+            return self.op("DynamicQuantizeMatMul", x, matrix, step, zero, bias, domain=CONTRIB)
+        # Scale each token to [-1, 1], so that one fixed grid serves every batch, and scale its result back.
         unit, middle = self.constant(np.float32(1 / 127), "unit"), self.constant(np.uint8(128), "middle")
         reach = self.op("ReduceMax", self.op("Abs", x), self.ints([-1]))
         reach = self.op("Max", reach, self.constant(np.float32(1e-20), "tiny"))
         codes = self.op("QuantizeLinear", self.op("Div", x, reach), unit, middle)
         y = self.op("MatMulIntegerToFloat", codes, matrix, unit, step, middle, zero, domain=CONTRIB)
-        return self.op("Mul", y, reach)
+        return self._plus(self.op("Mul", y, reach), bias)
 
     def _matrix(self, weight: Tensor, name: str) -> str:
         """The (inputs, outputs) form. A matrix tied to an embedding table is transposed from it when the file loads."""
@@ -126,35 +162,3 @@ class Graph:
 
     def _is_multiplied(self, name: str) -> bool:
         return any(isinstance(layer, nn.Linear) and own == name for layer, own in self.names.items())
-
-
-def _kernel_form(weights: list[QuantizedTensor], multiplied: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The stacked codes, with a scale and, if they need one, a zero point for each row.
-
-    Codes that have a zero point or could saturate are shifted to uint8, whose kernel is slower but exact everywhere.
-    Only codes that no int8 kernel can take (more than 8 bits, or groups within a row) are rounded again.
-    """
-    centred, scales = [], []
-    for weight in weights:
-        rows, width = weight.codes.shape
-        if weight.group_size not in (width, rows * width) or _span(_centred(weight)).max() > 255:
-            weight = quantize_for_kernel(weight.dequantize())
-        centred.append(_centred(weight))
-        scales.append(weight.scale.expand(rows))
-    codes, scale = torch.cat(centred), torch.cat(scales)
-    if codes.min() >= -128 and codes.max() <= 127:
-        if not (multiplied and can_saturate(codes)):
-            return codes.to(torch.int8), scale, None
-        zero_point = torch.full_like(codes[:, 0], 128)
-    else:
-        zero_point = -codes.amin(1).clamp(max=0)
-    return (codes + zero_point[:, None]).to(torch.uint8), scale, zero_point.to(torch.uint8)
-
-
-def _centred(weight: QuantizedTensor) -> Tensor:
-    return weight.codes - weight.zero_point[:, None]
-
-
-def _span(codes: Tensor) -> Tensor:
-    """For each row, the number of steps that cover its codes and zero."""
-    return codes.amax(1).clamp(min=0) - codes.amin(1).clamp(max=0)

@@ -20,11 +20,13 @@ class Int8Plan:
 
     A layer with ``input_scales`` s computes ``(x / s) @ (W * s).T``, and its codes are those of ``W * s``.
     Activations get one scale for the whole batch, or with ``batch_invariant`` one for each token.
+    ``single_texts`` prefers the kernels that are quickest on one unpadded text. Any batch still works.
     """
 
     weights: Mapping[str, QuantizedTensor] = field(default_factory=dict)
     input_scales: Mapping[str, Tensor] = field(default_factory=dict)
     batch_invariant: bool = False
+    single_texts: bool = False
 
     def without(self, names: Collection[str]) -> Int8Plan:
         """The same plan, with these weights in float."""

@@ -1,0 +1,40 @@
+"""Put any ``QuantizedTensor`` into a form that ONNX Runtime's integer kernels take."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from recipes.tensor import QuantizedTensor, can_saturate, quantize_for_kernel
+
+
+def kernel_form(weights: list[QuantizedTensor], multiplied: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The stacked codes, with a scale and, if they need one, a zero point for each row.
+
+    Codes that have a zero point or could saturate are shifted to uint8, whose kernel is slower but exact everywhere.
+    Only codes that no int8 kernel can take (more than 8 bits, or groups within a row) are rounded again.
+    """
+    centred, scales = [], []
+    for weight in weights:
+        rows, width = weight.codes.shape
+        if weight.group_size not in (width, rows * width) or _span(_centred(weight)).max() > 255:
+            weight = quantize_for_kernel(weight.dequantize())
+        centred.append(_centred(weight))
+        scales.append(weight.scale.expand(rows))
+    codes, scale = torch.cat(centred), torch.cat(scales)
+    if codes.min() >= -128 and codes.max() <= 127:
+        if not (multiplied and can_saturate(codes)):
+            return codes.to(torch.int8), scale, None
+        zero_point = torch.full_like(codes[:, 0], 128)
+    else:
+        zero_point = -codes.amin(1).clamp(max=0)
+    return (codes + zero_point[:, None]).to(torch.uint8), scale, zero_point.to(torch.uint8)
+
+
+def _centred(weight: QuantizedTensor) -> Tensor:
+    return weight.codes - weight.zero_point[:, None]
+
+
+def _span(codes: Tensor) -> Tensor:
+    """For each row, the number of steps that cover its codes and zero."""
+    return codes.amax(1).clamp(min=0) - codes.amin(1).clamp(max=0)
