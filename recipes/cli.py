@@ -14,7 +14,10 @@ from recipes.errors import AccuracyWarning, InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(argv))
+    known, stray = _parser().parse_known_args(argv)
+    if stray:
+        return _fail(f"unrecognized arguments: {' '.join(stray)}. See `recipes {known.command} --help`.", 2)
+    options = vars(known)
     command, as_json, strict = options.pop("command"), options.pop("json", False), options.pop("strict", False)
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up too
     try:

@@ -51,7 +51,7 @@ def test_the_exit_status_follows_the_verdict(monkeypatch, verdict, status, stric
         (["--threads", "0"], "threads=0"),
         (["--seed", "-1"], "seed=-1"),
         (["--max-length", "9999"], "max_length=9999"),
-        (["--label-names", "one"], "list 2 different names"),
+        (["--label-names", "one"], "list 2 different, separate names"),
         (["--fast"], "unrecognized arguments: --fast"),
     ],
 )

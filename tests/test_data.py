@@ -169,3 +169,7 @@ def test_a_test_split_serves_as_the_held_out_rows_and_an_unknown_one_is_not_drop
     assert load_data(splits)["validation"][:] == splits["test"][:]
     with pytest.raises(InputError, match="holdout"):
         load_data(datasets.DatasetDict(train=splits["train"], holdout=splits["test"]))
+
+
+def test_a_column_called_labels_holds_the_labels():
+    assert load_data(datasets.Dataset.from_dict({"text": ["a"], "labels": [1]}))["train"][0]["label"] == 1

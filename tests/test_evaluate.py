@@ -109,10 +109,16 @@ def test_a_checkpoints_folder_means_its_weights_even_with_an_onnx_file_in_it(mod
     folder = shutil.copytree(trained, tmp_path / "both")
     report = recipes.evaluate(recipes.export_onnx(model, folder / "model.onnx", int8=True), "sample", baseline=folder)
     assert report["baseline"].bytes == (folder / "model.safetensors").stat().st_size
-    assert "The baseline is both." in report.notes
+    assert "The baseline is both," in report.notes[-1]
 
 
 def test_long_texts_get_smaller_batches(trained):
     rows = recipes.load_data(["good " * 600] * 20 + ["good"] * 32)["train"]
     batches = Predictor.of(load_checkpoint(trained), rows).batches(rows, 32, by_length=True)
     assert [len(batch) for batch in batches] == [32, 8, 8, 4]
+
+
+@pytest.mark.parametrize("names", [["negative", "positive"], ["positive", "negative"]])
+def test_a_model_that_is_no_better_than_guessing_is_called_so(trained, names):
+    notes = recipes.evaluate(trained, "sample", label_names=names).notes
+    assert any("no better than" in note for note in notes) == (names[0] == "positive")

@@ -27,6 +27,7 @@ def check_01(out):
     assert max(standard.bytes, ours.bytes) < 69e6 < report["PyTorch int8"].bytes < 0.55 * original.bytes
     first_error, *_, last_error = steps["error"].values()
     assert last_error < first_error / 2
+    assert steps["fused"] == 6
     assert len(steps["ms"]) == 7 and len(steps["texts_a_second"]) == 4
 
 

@@ -24,6 +24,7 @@ def test_a_base_model_gets_a_named_head_and_learns(base, sample, tmp_path):
     tuned = recipes.fine_tune(base, "sample", out=tmp_path / "tuned", epochs=8, learning_rate=3e-3)
     assert tuned.model.config.id2label == {0: "negative", 1: "positive"} and not tuned.model.training
     assert recipes.evaluate(tmp_path / "tuned", sample["train"]).rows[0].metrics["accuracy"] > 0.9
+    assert recipes.export_onnx(tuned, tmp_path / "tuned.onnx").error < 1e-4
 
 
 def test_a_loaded_model_is_not_changed_and_keeps_its_own_order_of_classes(tokenizer, sample):
@@ -73,3 +74,5 @@ def test_bad_input_is_refused_before_training(base):
         recipes.fine_tune(base, "sample", out=base)
     with pytest.raises(InputError, match="epochs=0"):
         recipes.fine_tune(base, "sample", epochs=0)
+    with pytest.raises(InputError, match=r"labels are \[1, 5\].*class_encode_column"):
+        recipes.fine_tune(base, datasets.Dataset.from_dict({"text": ["a", "b"], "label": [1, 5]}))

@@ -17,7 +17,7 @@ Data: TypeAlias = str | list[str] | datasets.Dataset | datasets.DatasetDict
 
 NAMES = (*glue.GLUE, "sample")
 _HELD_OUT = ("validation", "valid", "val", "dev", "test")  # the first of these that a DatasetDict has
-_OWN_ROWS = "For your own rows, pass a datasets.Dataset from Python, such as Dataset.from_csv(path)."
+_OWN_ROWS = "For your own rows, pass a datasets.Dataset from Python: see its from_csv, from_pandas and from_dict."
 
 
 class DataUnavailable(InputError):
@@ -42,7 +42,9 @@ def load_data(
     if isinstance(data, datasets.Dataset):
         data = {"train": data}
     if not isinstance(data, dict) or not all(isinstance(rows, datasets.Dataset) for rows in data.values()):
-        raise InputError(f"data is a {type(data).__name__}. Pass a name such as 'sst2' or a list of texts. {_OWN_ROWS}")
+        raise InputError(
+            f"data is a {type(data).__name__}. Pass a name such as 'sst2' or a list of single strings. {_OWN_ROWS}"
+        )
     held_out = next((split for split in _HELD_OUT if split in data), "validation")
     splits = {ours: theirs for ours, theirs in (("train", "train"), ("validation", held_out)) if theirs in data}
     if len(splits) < min(2, max(1, len(data))):
@@ -98,12 +100,14 @@ def _standard(rows: datasets.Dataset, split: str, asked: dict[str, str | None]) 
     """Keep and rename the columns in use, and refuse rows that can't be scored."""
     if len(rows) == 0:
         raise InputError(f"The {split!r} split has no rows. Pass data with at least one row in each split.")
+    if asked["label"] is None and "label" not in rows.features and "labels" in rows.features:
+        asked = asked | {"label": "labels"}  # what transformers calls it
     theirs = {ours: name or ours for ours, name in asked.items() if name or ours == "text" or ours in rows.features}
     for ours, name in theirs.items():
         if name not in rows.features:
             raise InputError(
                 f"The {split!r} split has no column {name!r}, only {rows.column_names}. "
-                f"Name the right one with load_data(..., {ours}=...)."
+                "Name yours with load_data(rows, text=..., label=...), and text_pair=... if the texts come in pairs."
             )
         cells = rows.with_format("arrow")[name]
         if (gap := pc.index(pc.is_null(cells, nan_is_null=True), True).as_py()) >= 0:

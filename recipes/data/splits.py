@@ -41,7 +41,7 @@ def held_out_split(
     if not unseen:
         raise InputError(
             "No rows are left to tune on: every text in data is also held out. "
-            "Pass more rows, or an eval_data that differs from data."
+            "Pass data with more texts, and any eval_data with other ones."
         )
     return tuning.select(unseen, keep_in_memory=True), held_out, how
 

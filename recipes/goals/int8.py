@@ -60,7 +60,9 @@ def write_int8(
     def passes(count: int) -> bool:
         outputs = workspace.remember(
             f"tuning-{len(tuning)}-float-{count}",
-            lambda: original.using(write(count)).predict(tuning, batch_size, f"Trying {count} float layers"),
+            lambda: original.using(write(count)).predict(
+                tuning, batch_size, f"Trying int8 with {count} layers in float"
+            ),
         )
         return original.task.distance(outputs, reference) <= allowed + 1e-5  # float graphs differ by about this
 

@@ -17,6 +17,7 @@ from recipes.measure.report import Report, Row
 from recipes.measure.timing import time_predictors
 
 TIMED_ROWS = 256
+_NAME_LABELS = "If a column holds labels, name it with load_data(rows, label=...)."
 
 
 def compare(
@@ -80,7 +81,9 @@ def score(
     task, known = next(iter(variants.values())).task, outputs or {}
     labels = task.labels(rows)
     if labels is None and len(variants) == 1:
-        raise InputError("The rows have no labels, so there is nothing to score against. Add labels or a baseline.")
+        raise InputError(
+            f"The rows have no labels, so there is nothing to score against. Pass a baseline. {_NAME_LABELS}"
+        )
     table: list[Row] = []
     for name, predictor in variants.items():
         logits = known[name] if name in known else predictor.predict(rows, batch_size, f"Scoring {name}")
@@ -103,7 +106,16 @@ def score(
 def _notes(table: tuple[Row, ...], original: Predictor, rows: datasets.Dataset, max_drop: float | None) -> list[str]:
     notes, first, last = [], table[0], table[-1]
     if "label" not in rows.features:
-        notes.append(f"The rows have no labels, so the predictions of {first.variant} are the reference.")
+        notes.append(
+            f"The rows have no labels, so scores are against the predictions of {first.variant}. {_NAME_LABELS}"
+        )
+    elif "accuracy" in first.metrics:
+        commonest = np.bincount(np.asarray(original.task.labels(rows))).max() / len(rows)
+        if first.metrics["accuracy"] <= commonest < 1:
+            notes.append(
+                f"{first.variant} is no better than always guessing the commonest class ({commonest:.1%}). Check "
+                "that it is trained for this data, and that its classes are in the order assumed: see label_names."
+            )
     if cut := int((original.lengths(rows) >= original.max_length).sum()):
         notes.append(
             f"{cut:,} of {len(rows):,} rows reach the limit of {original.max_length} tokens, where they are cut."

@@ -54,7 +54,10 @@ def evaluate(
     variants, notes = {"model": predictor}, []
     if baseline is not None:
         other, first = open_predictor(baseline, rows, max_length=predictor.max_length, **shared)
-        variants, notes = {"baseline": first, **variants}, [f"The baseline is {other}."]
+        variants, notes = (
+            {"baseline": first, **variants},
+            [f"The baseline is {other}, and it too cuts texts at {first.max_length} tokens."],
+        )
     report = compare(variants, rows, model=name, batch_size=batch_size, max_drop=max_drop)
     report = replace(report, notes=(*report.notes, *notes))
     report.warn_unless_met()

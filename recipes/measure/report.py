@@ -58,7 +58,9 @@ class Report:
     files: tuple[str, ...] = ()  # what was written to out
 
     def __getitem__(self, variant: str) -> Row:
-        return {row.variant: row for row in self.rows}[variant]
+        if variant not in self:
+            raise KeyError(f"The report has no row {variant!r}, only {list(self)}.")
+        return next(row for row in self.rows if row.variant == variant)
 
     def __iter__(self) -> Iterator[str]:
         return (row.variant for row in self.rows)

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ import torch
 import transformers
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import are_progress_bars_disabled
+from huggingface_hub.utils import logging as hub_logging
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from recipes import progress
@@ -29,8 +30,8 @@ class Checkpoint:
     """A float32 model on the CPU in eval mode, and the tokenizer that goes with it."""
 
     name: str
-    model: Any
-    tokenizer: Any
+    model: Any = field(repr=False)
+    tokenizer: Any = field(repr=False)
     size: int | None = None  # the bytes of its weight files, if it came from files
 
 
@@ -67,7 +68,7 @@ def load_checkpoint(model: Model, tokenizer: Any = None, *, new_head: Sequence[s
         config.label2id = {name: i for i, name in enumerate(new_head)}
         config.problem_type = None
     tokenizer = load_tokenizer(source if tokenizer is None else tokenizer)
-    with _loading(source, "weights"), progress.waiting("Loading the model"):
+    with _loading(source, "weights"):
         loaded, info = transformers.AutoModelForSequenceClassification.from_pretrained(
             source,
             config=config,
@@ -203,11 +204,15 @@ def require_classifier(name: str, config: Any, architectures: list[str]) -> None
 @contextmanager
 def _loading(source: str, part: str) -> Iterator[None]:
     """Turn the many ways in which ``from_pretrained`` fails into one message."""
+    level = hub_logging.get_verbosity()
+    hub_logging.set_verbosity_error()  # with no network it logs each retry
     try:
-        with quiet_transformers():
+        with quiet_transformers(), progress.waiting(f"Loading the {part}"):
             yield
     except Exception as error:
         raise InputError(_why(source, part, error)) from error
+    finally:
+        hub_logging.set_verbosity(level)
 
 
 def _why(source: str, part: str, error: Exception) -> str:
@@ -216,6 +221,8 @@ def _why(source: str, part: str, error: Exception) -> str:
         causes.append(cause)
     if "trust_remote_code" in str(error):
         return f"{source} needs its own Python code, which is never run unasked. Load it yourself and pass the model."
+    if part == "weights" and Path(source, "model.onnx").is_file():
+        return f"{source} holds an ONNX model and no PyTorch weights that load. Pass the checkpoint it was made from."
     if Path(source).is_dir():
         return f"Can't load the {part} in {source} ({first_line(error)}). Write it again with save_pretrained."
     refused = hub_errors.HfHubHTTPError | hub_errors.HFValidationError

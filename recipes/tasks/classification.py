@@ -90,7 +90,9 @@ def model_classes(config: Any, label_names: Sequence[str] | None = None) -> list
     if label_names is None:
         return [str(config.id2label[i]) for i in range(config.num_labels)]
     if isinstance(label_names, str) or not len(label_names) == len(set(map(_plain, label_names))) == config.num_labels:
-        raise InputError(f"label_names={label_names!r} doesn't fit; list {config.num_labels} different names.")
+        raise InputError(
+            f"label_names={label_names!r} doesn't fit; list {config.num_labels} different, separate names."
+        )
     return list(label_names)
 
 

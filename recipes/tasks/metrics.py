@@ -14,10 +14,11 @@ from scipy import stats
 from sklearn import metrics as sk
 
 # Each takes (references, predictions). "f1" is that of the data's second class, as in GLUE.
+# A class that neither occurs nor is predicted has no mistakes, and scores 1.
 CLASSIFICATION: dict[str, Callable[..., Any]] = {
     "accuracy": lambda references, predictions: np.mean(references == predictions),
-    "f1": partial(sk.f1_score, zero_division=0),
-    "f1_macro": partial(sk.f1_score, average="macro", zero_division=0),
+    "f1": partial(sk.f1_score, zero_division=1),
+    "f1_macro": partial(sk.f1_score, average="macro", zero_division=1),
     "matthews_correlation": sk.matthews_corrcoef,
 }
 REGRESSION: dict[str, Callable[..., Any]] = {

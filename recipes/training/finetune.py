@@ -37,6 +37,7 @@ def fine_tune(
 ) -> Checkpoint:
     """Train on the ``train`` split, and return the result on the CPU. A model that is already loaded is not changed.
 
+    The result has ``.model`` and ``.tokenizer``, and ``compress``, ``evaluate`` and ``export_onnx`` take it whole.
     A hub name or a folder gets a head with the data's classes. ``out``, a new or empty folder, receives the model
     and its tokenizer once training has ended.
     """
@@ -68,7 +69,7 @@ def fine_tune(
             with files.staging(Path(out)) as staged:
                 trained.save_pretrained(staged)
                 start.tokenizer.save_pretrained(staged)
-    return Checkpoint(start.name, trained, start.tokenizer)
+    return Checkpoint(f"{start.name}, fine-tuned", trained, start.tokenizer)
 
 
 def training_arguments(folder: str, **overrides: Any) -> transformers.TrainingArguments:
@@ -107,7 +108,14 @@ def _head_for(rows: datasets.Dataset) -> list[str]:
     values = sorted(set(rows[:]["label"]))
     if len(values) < 2:
         raise InputError(f"Every row has the label {values[0]!r}. Fine-tuning needs at least two classes.")
-    return values if isinstance(values[0], str) else [f"LABEL_{i}" for i in range(int(values[-1]) + 1)]
+    if isinstance(values[0], str):
+        return values
+    if values != list(range(len(values))):
+        raise InputError(
+            f"The labels are {values[:10]}, but classes are numbered from 0 with no gaps. Use "
+            "rows.class_encode_column('label') to make each value a class, or cast them to float for a regression."
+        )
+    return [f"LABEL_{i}" for i in range(len(values))]
 
 
 @progress.waiting("Tokenizing")
