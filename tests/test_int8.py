@@ -205,3 +205,15 @@ def test_the_graph_for_single_texts_is_exact_in_float_and_fused_in_int8(path, ki
     nodes = count_operators(path)
     assert (nodes["QAttention"], nodes["MultiHeadAttention"], nodes["MatMul"]) == (2, 1, 1)
     assert relative_error(*both(model, path, make_batch(16, 17))) < 0.08
+
+
+@pytest.mark.parametrize("factor", [1000, 0.001])
+def test_a_loud_key_channel_does_not_harm_the_graph_for_single_texts(path, factor):
+    model = make_model("bert")
+    attention = model.bert.encoder.layer[-1].attention.self
+    with torch.no_grad():
+        for layer, scale in ((attention.key, factor), (attention.query, 1 / factor)):
+            layer.weight[0] *= scale
+            layer.bias[0] *= scale
+    Exporter(model).write(path, replace(round_weights(model), single_texts=True))
+    assert relative_error(*both(model, path, make_batch(16, 17))) < 0.08

@@ -19,6 +19,7 @@ from recipes.tensor import Int8Plan, QuantizedTensor, quantize_for_kernel, weigh
 OPSET = 18
 CONTRIB = "com.microsoft"  # ONNX Runtime's own operators, which every stock build has
 EXTERNAL_DATA_BYTES = 1_900_000_000  # protobuf stops at 2 GiB, so larger weights go to NAME.data beside the file
+_UNEVEN = 8  # a ratio of row norms that costs 3 of the 8 bits
 
 
 class Graph:
@@ -90,6 +91,11 @@ class Graph:
         name, weight = f"{self.names[layer]}.backwards", layer.weight.detach().T
         if self.names[layer] not in self.plan.weights:
             return self.op("MatMul", y, self._matrix(weight, name))
+        # Outputs that each had a scale of their own are now summed over, so a very loud or quiet one is evened out.
+        norms = weight.norm(dim=0)
+        live = norms[norms > 0]
+        if len(live) and live.max() > _UNEVEN * live.min():
+            y, weight = self.op("Mul", y, self.constant(norms)), weight / norms.where(norms > 0, 1)
         return self._int8_product(y, self._store([quantize_for_kernel(weight)], name), "")
 
     def int8_attention(self, x: str, rows: str, mask: str, heads: int, *layers: nn.Linear) -> str | None:
