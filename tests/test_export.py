@@ -86,6 +86,7 @@ def test_other_encoders_are_traced_in_float_and_int8(path, kind, changes):
     exporter = Exporter(model)
     assert exporter.write(path).writer == "torch.onnx.export"
     assert_matches_at_every_shape(model, path)
+    assert b"site-packages" not in path.read_bytes()
     float_size = path.stat().st_size
     exporter.write(path, round_weights(model))
     assert relative_error(*both(model, path, make_batch(16, 17))) < 0.1

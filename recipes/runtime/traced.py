@@ -46,7 +46,10 @@ def trace(model: Any, example: Mapping[str, Tensor], outputs: Sequence[str]) -> 
             verbose=False,
         )
     assert program is not None
-    return program.model_proto.graph
+    graph = program.model_proto.graph
+    for part in (*graph.node, *graph.initializer):
+        part.ClearField("metadata_props")  # stack traces: bulky, and full of this machine's paths
+    return graph
 
 
 def write_traced(g: Graph, traced: onnx.GraphProto, inputs: Sequence[str], shapes: Mapping[str, list[Any]]) -> None:
