@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
             name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
         sub.add_argument("model", metavar="MODEL", help=model)
-        sub.add_argument("--data", required=True, help="a GLUE task, such as sst2 or mrpc, or the built-in 'sample'")
+        sub.add_argument("--data", required=True, help="a GLUE task such as sst2, squad, or the built-in 'sample'")
         return sub
 
     compress = command("compress", "Write a fused int8 ONNX model, and report on it.", "a hub name or a folder")
@@ -81,7 +81,12 @@ def _parser() -> argparse.ArgumentParser:
         add("--tokenizer", help="a hub name or a folder (default: the model's own)")
         add("--label-names", nargs="+", metavar="NAME", help="the data's names for the model's classes, in its order")
         add("--eval-rows", type=int, metavar="N", help="measure on a seeded sample of at most N rows")
-        add("--max-length", type=int, metavar="N", help="cut texts at N tokens (default: the model's limit)")
+        add(
+            "--max-length",
+            type=int,
+            metavar="N",
+            help="cut texts at N tokens (default: the model's limit; 384 for squad)",
+        )
         add("--batch-size", type=int, metavar="N", help="rows in each call, as you will serve them (default: 1)")
         add("--threads", type=int, metavar="N", help="default: the cores that this process may use")
         add("--seed", type=int, metavar="N", help="for choosing rows (default: 0)")

@@ -19,7 +19,7 @@ from recipes.goals.int8 import write_int8
 from recipes.goals.workspace import fingerprint, open_workspace
 from recipes.measure import Predictor, Report, compare
 from recipes.measure.quality import check_max_drop
-from recipes.models import Checkpoint, Model, find_encoder, load_checkpoint
+from recipes.models import Checkpoint, Model, answers_questions, find_encoder, load_checkpoint
 from recipes.runtime import Exporter
 from recipes.tasks.classification import model_classes
 from recipes.tensor.dynamic import computes_in_int8
@@ -144,6 +144,11 @@ def compress(
 def _float_checkpoint(model: Model, tokenizer: Any, label_names: Sequence[str] | None) -> Checkpoint:
     """The checkpoint, with ``label_names`` in its config so that they reach ``out``."""
     checkpoint = load_checkpoint(model, tokenizer)
+    if answers_questions(checkpoint.model):
+        raise InputError(
+            f"{checkpoint.name} is a {type(checkpoint.model).__name__}, and compress takes only classifiers and "
+            "regressors. recipes.export_onnx(model, path, int8=True) converts it, and recipes.evaluate measures that."
+        )
     if computes_in_int8(checkpoint.model):
         raise InputError(
             "This model is already quantized. Pass the float model, or use recipes.export_onnx on this one."

@@ -60,12 +60,12 @@ class OnnxBackend:
             raise InputError(
                 f"{path} takes {self.inputs}, but a tokenizer makes {_INPUTS}. Export it with those names."
             )
-        self._outputs = [output.name for output in self.session.get_outputs()]
+        self.outputs = [output.name for output in self.session.get_outputs()]
 
     def __call__(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         arrays = {name: feed[name].astype(kind, copy=False) for name, kind in self._types.items()}
         try:
-            return dict(zip(self._outputs, self.session.run(None, arrays), strict=True))
+            return dict(zip(self.outputs, self.session.run(None, arrays), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(
                 f"{self.path} failed on a batch of shape {feed['input_ids'].shape} ({first_line(error)}). "

@@ -15,6 +15,7 @@ from recipes.measure.predictor import BULK_BATCH, Predictor
 from recipes.measure.quality import paired_interval, verdict
 from recipes.measure.report import Report, Row
 from recipes.measure.timing import time_predictors
+from recipes.tasks import QuestionAnswering
 
 TIMED_ROWS = 256
 _NAME_LABELS = "If a column holds labels, name it with load_data(rows, label=...)."
@@ -33,7 +34,7 @@ def compare(
     """Score and time each variant. The first is the original, and ``max_drop`` asks for a verdict on the last.
 
     Quality and latency are measured at ``batch_size``, and throughput on batches of at least 32 rows of like length.
-    ``outputs`` holds any logits that are known already.
+    ``outputs`` holds any outputs that are known already.
     """
     original = next(iter(variants.values()))
     scored = score(variants, rows, batch_size=batch_size, outputs=outputs)
@@ -116,7 +117,9 @@ def _notes(table: tuple[Row, ...], original: Predictor, rows: datasets.Dataset, 
                 f"{first.variant} is no better than always guessing the commonest class ({commonest:.1%}). Check "
                 "that it is trained for this data, and that its classes are in the order assumed: see label_names."
             )
-    if cut := int((original.lengths(rows) >= original.max_length).sum()):
+    if isinstance(original.task, QuestionAnswering):
+        notes += original.task.length_notes(rows, original.tokenizer, original.max_length)
+    elif cut := int((original.lengths(rows) >= original.max_length).sum()):
         notes.append(
             f"{cut:,} of {len(rows):,} rows reach the limit of {original.max_length} tokens, where they are cut."
         )

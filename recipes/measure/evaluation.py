@@ -21,7 +21,7 @@ from recipes.measure.predictor import Predictor
 from recipes.measure.quality import check_max_drop
 from recipes.measure.report import Report
 from recipes.models import Model, load_checkpoint
-from recipes.models.checkpoint import load_config, load_tokenizer, require_classifier, token_limit
+from recipes.models.checkpoint import load_config, load_tokenizer, require_classifier, saved_to_answer
 from recipes.tasks import find_task
 
 
@@ -87,9 +87,10 @@ def open_predictor(
             f"There is no tokenizer beside {path}. Save it there, or pass tokenizer= with a name or folder."
         )
     tokenizer = load_tokenizer(path.parent if tokenizer is None else tokenizer)
-    task = find_task(config, rows, label_names=label_names)
+    answers = "start_logits" in backend.outputs or ("logits" not in backend.outputs and saved_to_answer(config))
+    task = find_task(config, rows, label_names=label_names, answers=answers)
     name = f"{path.resolve().parent.name}/{path.name}"
-    return name, Predictor(backend, tokenizer, task, token_limit(config, tokenizer, max_length))
+    return name, Predictor(backend, tokenizer, task, task.token_limit(config, tokenizer, max_length))
 
 
 def _onnx_file(model: Model) -> Path | None:

@@ -13,9 +13,8 @@ import torch
 
 from recipes import machine, progress
 from recipes.measure.backends import Backend, OnnxBackend, TorchBackend
-from recipes.models import Checkpoint, for_inference
-from recipes.models.checkpoint import token_limit
-from recipes.tasks import Task, find_task
+from recipes.models import Checkpoint, answers_questions, for_inference
+from recipes.tasks import Task, WindowedTask, find_task
 
 BULK_BATCH = 32  # rows a call where only throughput matters
 _ATTENTION_CELLS = 8 * 512**2  # rows times length squared, which a batch's memory grows with
@@ -42,9 +41,9 @@ class Predictor:
     ) -> Predictor:
         """The checkpoint in PyTorch, with the task that it and these rows make."""
         model, tokenizer = checkpoint.model, checkpoint.tokenizer
-        task = find_task(model.config, rows, label_names=label_names, metrics=metrics)
+        task = find_task(model.config, rows, label_names=label_names, metrics=metrics, answers=answers_questions(model))
         backend = TorchBackend(model, tokenizer, threads or machine.usable_cores(), checkpoint.size)
-        return cls(backend, tokenizer, task, token_limit(model.config, tokenizer, max_length))
+        return cls(backend, tokenizer, task, task.token_limit(model.config, tokenizer, max_length))
 
     def using(self, model: torch.nn.Module | str | os.PathLike[str] | Backend, **changes: Any) -> Predictor:
         """The same text handling in front of another variant: a PyTorch model, an ONNX file or a back end."""
@@ -56,22 +55,18 @@ class Predictor:
 
     def encode(self, batch: Mapping[str, list[Any]]) -> dict[str, np.ndarray]:
         """The back end's inputs for a mapping of columns, such as ``rows[:8]``."""
-        encoded = self.task.encode(
-            batch,
-            self.tokenizer,
-            self.max_length,
-            padding="max_length" if self.pad_to_max else "longest",
-            return_attention_mask=True,
-            return_token_type_ids="token_type_ids" in self.backend.inputs,
-        )
+        encoded = self._tokens(batch, padding="max_length" if self.pad_to_max else "longest")
         return {name: np.array(encoded[name], dtype=np.int64) for name in self.backend.inputs}
 
     def __call__(self, batch: Mapping[str, list[Any]]) -> np.ndarray:
-        """Logits for one batch, in the model's order of classes."""
+        """The task's outputs for one batch. For a classifier, logits in the model's order of classes."""
+        if isinstance(self.task, WindowedTask):
+            windows = self._tokens(batch)
+            return self.task.join(batch, windows, self._window_logits(windows, max(BULK_BATCH, len(batch["text"]))))
         return self.task.read(self.backend(self.encode(batch)))
 
     def predict(self, rows: datasets.Dataset, batch_size: int = 1, what: str = "Scoring") -> np.ndarray:
-        """Logits for all the rows, as a service that takes them in order, ``batch_size`` at a time, would give them.
+        """Outputs for all the rows, as a service that takes them in order, ``batch_size`` at a time, would give them.
 
         Where batches can't change the result, the rows are batched in whichever way is fastest.
         """
@@ -91,15 +86,39 @@ class Predictor:
         """
         if not by_length:
             return [list(range(len(rows))[start : start + batch_size]) for start in range(0, len(rows), batch_size)]
-        lengths = self.lengths(rows)
-        batches: list[list[int]] = []
-        for row in np.argsort(lengths, kind="stable").tolist():
-            if not batches or len(batches[-1]) >= min(batch_size, _ATTENTION_CELLS // max(1, lengths[row]) ** 2):
-                batches.append([])
-            batches[-1].append(row)
-        return batches
+        return _by_length(self.lengths(rows).tolist(), batch_size)
 
     def lengths(self, rows: datasets.Dataset) -> np.ndarray:
-        """Each row's number of tokens, after cutting."""
-        chunks = (self.task.encode(chunk, self.tokenizer, self.max_length) for chunk in rows.iter(1024))
-        return np.array([len(ids) for chunk in chunks for ids in chunk["input_ids"]])
+        """Each row's number of tokens, after cutting. For a row in several windows, that of the first and longest."""
+        lengths = []
+        for chunk in rows.iter(1024):
+            encoded = self.task.encode(chunk, self.tokenizer, self.max_length)
+            _, firsts = np.unique(encoded.get("row", range(len(chunk["text"]))), return_index=True)
+            lengths += [len(encoded["input_ids"][i]) for i in firsts]
+        return np.array(lengths)
+
+    def _tokens(self, batch: Mapping[str, list[Any]], **options: Any) -> Any:
+        wanted = {"return_attention_mask": True, "return_token_type_ids": "token_type_ids" in self.backend.inputs}
+        return self.task.encode(batch, self.tokenizer, self.max_length, **wanted, **options)
+
+    def _window_logits(self, windows: Mapping[str, list[Any]], batch_size: int) -> list[np.ndarray]:
+        """A row may have any number of windows, so they get batches of their own."""
+        lengths = [len(ids) for ids in windows["input_ids"]]
+        logits: dict[int, np.ndarray] = {}
+        for group in _by_length(lengths, batch_size):
+            width, feed = self.max_length if self.pad_to_max else lengths[group[-1]], {}
+            for name in self.backend.inputs:
+                filler = (self.tokenizer.pad_token_id or 0) if name == "input_ids" else 0
+                feed[name] = np.array([windows[name][i] + [filler] * (width - lengths[i]) for i in group], np.int64)
+            logits.update(zip(group, self.task.read(self.backend(feed)), strict=True))
+        return [logits[i] for i in range(len(lengths))]
+
+
+def _by_length(lengths: list[int], batch_size: int) -> list[list[int]]:
+    """Batches of positions in ``lengths``, from the shortest up."""
+    batches: list[list[int]] = []
+    for row in np.argsort(lengths, kind="stable").tolist():
+        if not batches or len(batches[-1]) >= min(batch_size, _ATTENTION_CELLS // max(1, lengths[row]) ** 2):
+            batches.append([])
+        batches[-1].append(row)
+    return batches

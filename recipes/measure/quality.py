@@ -7,7 +7,6 @@ import numpy as np
 from recipes.errors import InputError
 from recipes.progress import waiting
 from recipes.tasks import Task
-from recipes.tasks.metrics import metric_value
 
 RESAMPLES = 1000
 
@@ -19,15 +18,13 @@ def paired_interval(task: Task, outputs: np.ndarray, original: np.ndarray, label
     Both models are scored on the same resampled rows. Rows that both get right or both get wrong then cancel, which
     makes the interval far narrower than that of either score.
     """
-    after, before, metric = task.decode(outputs), task.decode(original), task.metrics[0]
-    if np.array_equal(after, before):
+    if np.array_equal(task.decode(outputs), task.decode(original)):
         return 0.0, 0.0
+    after, before = task.scorer(outputs, labels), task.scorer(original, labels)
     rng, changes = np.random.default_rng(0), []
     for _ in range(RESAMPLES):
         rows = rng.integers(len(labels), size=len(labels))
-        changes.append(
-            metric_value(metric, after[rows], labels[rows]) - metric_value(metric, before[rows], labels[rows])
-        )
+        changes.append(after(rows) - before(rows))
     low, high = np.percentile(changes, [2.5, 97.5])
     return float(low), float(high)
 

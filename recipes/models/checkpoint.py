@@ -21,7 +21,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from recipes import progress
 from recipes.errors import InputError, first_line
 
-_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
+_ANSWERING_HEAD = "ForQuestionAnswering"
+_OTHER_HEADS = ("ForTokenClassification", "ForMultipleChoice")
 _NO_LIMIT = 1_000_000  # tokenizers that state no limit say 1e30
 
 
@@ -39,13 +40,13 @@ Model: TypeAlias = str | os.PathLike[str] | torch.nn.Module | Checkpoint
 
 
 def load_checkpoint(model: Model, tokenizer: Any = None, *, new_head: Sequence[str] | None = None) -> Checkpoint:
-    """Load a sequence classifier or regressor. A model that is already loaded is not changed.
+    """Load a sequence classifier, a regressor or a question-answering model. One that is loaded is not changed.
 
     ``new_head`` lists the classes of a head that is about to be trained (one name for a regression). Without it, a
     checkpoint that lacks trained weights is refused. No code in a checkpoint is run.
     """
     if isinstance(model, Checkpoint):
-        checked = load_checkpoint(model.model, model.tokenizer if tokenizer is None else tokenizer)
+        checked = load_checkpoint(model.model, model.tokenizer if tokenizer is None else tokenizer, new_head=new_head)
         return replace(checked, name=model.name, size=model.size)
     if isinstance(model, torch.nn.Module):
         if not hasattr(model, "config"):
@@ -54,7 +55,8 @@ def load_checkpoint(model: Model, tokenizer: Any = None, *, new_head: Sequence[s
             raise InputError("A loaded model needs its tokenizer: pass tokenizer=AutoTokenizer.from_pretrained(...).")
         name = type(model).__name__
         require_classifier(name, model.config, [name])
-        if not name.endswith("ForSequenceClassification") and not hasattr(model, "classifier"):
+        classifies = name.endswith("ForSequenceClassification") or hasattr(model, "classifier")
+        if not classifies and (new_head or not answers_questions(model)):
             raise InputError(f"A {name} has no classifier. Load it with AutoModelForSequenceClassification.")
         return _paired(name, for_inference(model), load_tokenizer(tokenizer))
     if not isinstance(model, str | os.PathLike):
@@ -68,8 +70,10 @@ def load_checkpoint(model: Model, tokenizer: Any = None, *, new_head: Sequence[s
         config.label2id = {name: i for i, name in enumerate(new_head)}
         config.problem_type = None
     tokenizer = load_tokenizer(source if tokenizer is None else tokenizer)
+    answers = saved_to_answer(config) and not new_head
+    auto = transformers.AutoModelForQuestionAnswering if answers else transformers.AutoModelForSequenceClassification
     with _loading(source, "weights"):
-        loaded, info = transformers.AutoModelForSequenceClassification.from_pretrained(
+        loaded, info = auto.from_pretrained(
             source,
             config=config,
             dtype=torch.float32,
@@ -80,6 +84,16 @@ def load_checkpoint(model: Model, tokenizer: Any = None, *, new_head: Sequence[s
     _require_whole(source, loaded, info, head_is_new=bool(new_head))
     name = Path(source).resolve().name if Path(source).is_dir() else source
     return replace(_paired(name, loaded.eval(), tokenizer), size=_weights_size(source))
+
+
+def answers_questions(model: Any) -> bool:
+    """Whether a loaded model has a question-answering head, whatever its config says."""
+    return any(kind.__name__.endswith(_ANSWERING_HEAD) for kind in type(model).__mro__)
+
+
+def saved_to_answer(config: Any) -> bool:
+    """Whether the config was saved from a model with a question-answering head."""
+    return any(name.endswith(_ANSWERING_HEAD) for name in getattr(config, "architectures", None) or [])
 
 
 def load_config(source: str) -> Any:
@@ -187,6 +201,7 @@ def _weights_size(source: str) -> int | None:
 
 
 def require_classifier(name: str, config: Any, architectures: list[str]) -> None:
+    """Refuse a model that no task can score. One that answers questions classifies spans, and passes."""
     kind = config.model_type
     generates = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if generates or getattr(config, "is_encoder_decoder", False):
@@ -196,8 +211,8 @@ def require_classifier(name: str, config: Any, architectures: list[str]) -> None
         other.append("multi-label classifier")
     if other:
         raise InputError(
-            f"{name} is a {other[0]}, and only single-label classification and regression can be scored. "
-            "recipes.export_onnx(model, path, int8=True) converts it without a report."
+            f"{name} is a {other[0]}, and only single-label classification, regression and question answering can be "
+            "scored. recipes.export_onnx(model, path, int8=True) converts it without a report."
         )
 
 

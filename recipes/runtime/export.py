@@ -16,7 +16,7 @@ import torch
 
 from recipes import files, progress
 from recipes.errors import AccuracyWarning, InputError, first_line
-from recipes.models import Checkpoint, find_encoder, for_inference, input_names
+from recipes.models import Checkpoint, answers_questions, find_encoder, for_inference, input_names
 from recipes.models.checkpoint import load_tokenizer, quiet_transformers, token_limit
 from recipes.runtime.direct import write_direct
 from recipes.runtime.graph import Graph
@@ -63,7 +63,7 @@ def export_onnx(
         model, tokenizer = model.model, model.tokenizer if tokenizer is None else tokenizer
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise InputError(f"model is a {type(model).__name__}. Load it with transformers, or use recipes.compress.")
-    check_task_name(task, model.config)
+    check_task_name(task, model.config, answers=answers_questions(model))
     if Path(path).is_dir():
         raise InputError(f"{path} is a folder. Pass a file name, such as {Path(path, 'model.onnx')}.")
     files.require_writable(Path(path).parent)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import datasets
 import numpy as np
@@ -20,6 +20,8 @@ _RETRAIN = "Use a checkpoint that is fine-tuned on this data, or make one with r
 
 @dataclass(frozen=True)
 class Classification(Task):
+    kind: ClassVar[str] = "a classifier"
+
     classes: tuple[str, ...]  # in the data's order, in which predictions and labels are numbered
     columns: tuple[int, ...]  # for each of those, its column in the model's logits
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import datasets
 import numpy as np
@@ -14,6 +15,8 @@ from recipes.tasks.metrics import REGRESSION, metric_value
 
 @dataclass(frozen=True)
 class Regression(Task):
+    kind: ClassVar[str] = "a regressor"
+
     @classmethod
     def of(cls, rows: datasets.Dataset, metrics: tuple[str, ...]) -> Regression:
         label = rows.features.get("label")

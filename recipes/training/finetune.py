@@ -16,6 +16,7 @@ import transformers
 
 from recipes import files, machine, progress
 from recipes.data import Data, load_data, sample_rows
+from recipes.data.squad import has_answers
 from recipes.errors import InputError, require_counts, require_positive, require_seed
 from recipes.models import Checkpoint, Model, for_inference, load_checkpoint
 from recipes.models.checkpoint import quiet_transformers, token_limit
@@ -49,6 +50,11 @@ def fine_tune(
     splits = load_data(data)
     if "train" not in splits or "label" not in splits["train"].features:
         raise InputError("Fine-tuning needs a 'train' split with labels. Name their column with load_data(label=...).")
+    if has_answers(splits["train"]):
+        raise InputError(
+            "The labels are answers to questions, and fine_tune trains only classifiers and regressors. Start from a "
+            "checkpoint that answers questions already, such as distilbert/distilbert-base-cased-distilled-squad."
+        )
     start = _starting_point(model, tokenizer, splits["train"], seed)
     rows = sample_rows(splits["train"], train_rows, seed)
     encoded = _encode(rows, start, token_limit(start.model.config, start.tokenizer, max_length))
@@ -120,7 +126,7 @@ def _head_for(rows: datasets.Dataset) -> list[str]:
 
 @progress.waiting("Tokenizing")
 def _encode(rows: datasets.Dataset, start: Checkpoint, max_length: int) -> datasets.Dataset:
-    task = find_task(start.model.config, rows)
+    task = find_task(start.model.config, rows, answers=False)
     labels = task.labels(rows)
     if isinstance(task, Classification):
         labels = np.take(task.columns, np.asarray(labels))

@@ -1,0 +1,188 @@
+"""Extractive question answering (Devlin et al., 2019): the span of ``text_pair`` that answers ``text``.
+
+The model reads the question beside one window of the context at a time, and gives each token a start and an end
+logit. The answer is the span with the largest sum of the two, in any window.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import datasets
+import numpy as np
+
+from recipes.data.squad import answer_texts, has_answers
+from recipes.errors import InputError, require_counts
+from recipes.tasks.answers import ANSWERS, answer_scores
+from recipes.tasks.base import checked_metrics
+from recipes.tasks.windows import WindowedTask, overlapping
+
+_USE_QUESTIONS = "Pass 'squad', or rows with the columns question, context and, if you have them, answers."
+
+
+@dataclass(frozen=True)
+class QuestionAnswering(WindowedTask):
+    """Outputs are a structured array: each answer's ``text``, which is ``context[start:end]``, and its ``score``."""
+
+    kind: ClassVar[str] = "a question-answering model"
+    logits: ClassVar[tuple[str, ...]] = ("start_logits", "end_logits")
+    usual_length: ClassVar[int | None] = 384
+
+    stride: int = 128  # tokens that neighbouring windows share
+    question_tokens: int = 64  # a longer question is cut, as is one that would fill over half a window
+    answer_tokens: int = 30
+
+    def __post_init__(self) -> None:
+        require_counts(stride=self.stride, question_tokens=self.question_tokens, answer_tokens=self.answer_tokens)
+
+    @classmethod
+    def of(
+        cls, rows: datasets.Dataset, metrics: tuple[str, ...], label_names: Sequence[str] | None = None
+    ) -> QuestionAnswering:
+        if label_names is not None:
+            raise InputError("The model answers questions, so it has no classes to name. Leave label_names out.")
+        if "text_pair" not in rows.features:
+            raise InputError(f"The model answers questions, but the data has no contexts. {_USE_QUESTIONS}")
+        task = cls(checked_metrics(metrics or tuple(ANSWERS), ANSWERS), ())
+        task.labels(rows)  # so that other labels are refused now
+        return task
+
+    def encode(self, rows: Mapping[str, list[Any]], tokenizer: Any, max_length: int, **options: Any) -> Any:
+        """Lists with an entry for each window: the model's inputs, padded at the end if at all, and these.
+
+        ``row`` is the window's row. ``context_start`` is the position of its first token of context, and ``offsets``
+        has the characters of that token and of the context's later ones. ``question_cut`` says if the question was.
+        """
+        if not tokenizer.is_fast:
+            raise InputError(
+                f"A {type(tokenizer).__name__} gives no character offsets, so answers can't be found in the context. "
+                "Pass a tokenizer that has a tokenizer.json."
+            )
+        padding = options.pop("padding", False)
+        questions = [question.strip() for question in rows["text"]]  # some tokenizers make a token of each space
+        # The tokenizer's own windows can't cut the question too, and fail if it leaves less room than the stride.
+        whole = tokenizer(
+            questions, rows["text_pair"], truncation=False, return_offsets_mapping=True, verbose=False, **options
+        )
+        offsets = whole.pop("offset_mapping")
+        windows: dict[str, list[Any]] = defaultdict(list)
+        for row in range(len(questions)):
+            parts = whole.sequence_ids(row)
+            for before, context, after in self._windows(parts, max_length):
+                for name, values in whole.items():
+                    windows[name].append([values[row][i] for i in (*before, *context, *after)])
+                windows["row"].append(row)
+                windows["context_start"].append(len(before))
+                windows["offsets"].append(offsets[row][context.start : context.stop])
+                windows["question_cut"].append(len(before) + len(after) < len(parts) - parts.count(1))
+        if not padding:
+            return dict(windows)
+        return tokenizer.pad(dict(windows), padding, max_length, padding_side="right", verbose=False)
+
+    def _windows(self, parts: list[int | None], max_length: int) -> Iterator[tuple[list[int], range, range]]:
+        """Positions before, in and after each window's context. ``parts`` is 0 in the question and 1 in the context."""
+        question = [i for i, part in enumerate(parts) if part == 0]
+        room = max_length - parts.count(None)
+        cut = set(question[min(self.question_tokens, room // 2) :])
+        first = parts.index(1) if 1 in parts else len(parts)
+        context = range(first, first + parts.count(1))
+        before = [i for i in range(first) if i not in cut]
+        for window in overlapping(context, room - len(question) + len(cut), self.stride):
+            yield before, window, range(context.stop, len(parts))
+
+    def length_notes(self, rows: datasets.Dataset, tokenizer: Any, max_length: int) -> list[str]:
+        """What the report should say about rows that don't fit one window."""
+        split = cut = 0
+        for chunk in rows.iter(1024):
+            windows = self.encode(chunk, tokenizer, max_length)
+            split += int((np.bincount(windows["row"]) > 1).sum())
+            cut += len(np.unique(np.compress(windows["question_cut"], windows["row"])))
+        counts = {
+            f"contexts don't fit in {max_length} tokens, and are read in overlapping windows": split,
+            "questions are too long to leave room for the context, and are cut": cut,
+        }
+        return [f"{count:,} of {len(rows):,} {what}." for what, count in counts.items() if count]
+
+    def read(self, named: Mapping[str, np.ndarray]) -> np.ndarray:
+        """(windows, tokens, 2). Other exporters may name the start and end logits otherwise, but put them first."""
+        found = [named[name] for name in self.logits if name in named] or list(named.values())[:2]
+        if len(found) != 2 or found[0].ndim != 2 or found[0].shape != found[1].shape:
+            raise InputError(f"The model gives {list(named)}, not {list(self.logits)}. Pass {self.kind}.")
+        return np.stack(found, axis=-1)
+
+    def join(
+        self, rows: Mapping[str, list[Any]], windows: Mapping[str, list[Any]], logits: Sequence[np.ndarray]
+    ) -> np.ndarray:
+        spans: dict[int, list[tuple[int, int, float]]] = defaultdict(list)
+        places = zip(windows["row"], windows["context_start"], windows["offsets"], logits, strict=True)
+        for row, start, offsets, found in places:
+            if offsets:
+                first, last, score = best_span(found[start : start + len(offsets)], self.answer_tokens)
+                spans[row].append((offsets[first][0], offsets[last][1], score))
+        answers = [_best_answer(context, spans[row]) for row, context in enumerate(rows["text_pair"])]
+        width = max(1, *(len(text) for text, *_ in answers))
+        return np.array(answers, [("text", f"U{width}"), ("start", "i8"), ("end", "i8"), ("score", "f4")])
+
+    def decode(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs["text"]
+
+    def offsets(self, outputs: np.ndarray) -> np.ndarray:
+        """(rows, 2): where each answer starts and ends in its context, in characters."""
+        return np.stack([outputs["start"], outputs["end"]], axis=1)
+
+    def labels(self, rows: datasets.Dataset) -> np.ndarray | None:
+        """(rows, answers) texts. A row with fewer answers than others repeats them, which leaves its score the same."""
+        if "label" not in rows.features:
+            return None
+        if not has_answers(rows):
+            raise InputError(
+                "The model answers questions, but the data's labels are not answers, such as "
+                f"{{'text': ['Paris'], 'answer_start': [17]}}. {_USE_QUESTIONS}"
+            )
+        answers = [answer_texts(label) for label in rows.select_columns("label")[:]["label"]]
+        for row, texts in enumerate(answers):
+            if not texts or not all(isinstance(text, str) and text for text in texts):
+                raise InputError(
+                    f"Row {row} has no answer text. Unanswerable questions, as in SQuAD 2, can't be scored, since a "
+                    "span is always chosen. Filter such rows out, or remove the column if the rows are unlabelled."
+                )
+        most = max(map(len, answers))
+        return np.array([(texts * most)[:most] for texts in answers])
+
+    def score(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        return {name: float(answer_scores(name, self.decode(outputs), labels).mean()) for name in self.metrics}
+
+    def scorer(self, outputs: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray], float]:
+        scores = answer_scores(self.metrics[0], self.decode(outputs), labels)
+        return lambda rows: float(scores[rows].mean())
+
+    def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        """The share of answers that are an exact match."""
+        return float(answer_scores("exact_match", self.decode(outputs), self.decode(original)).mean())
+
+    def distance(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        if not np.isfinite(outputs["score"]).all():
+            return 1.0
+        reference, metric = self.decode(original), self.metrics[0]
+        return self.score(original, reference)[metric] - self.score(outputs, reference)[metric]
+
+
+def best_span(logits: np.ndarray, longest: int) -> tuple[int, int, float]:
+    """The first and last token, and the score, of the best span of up to ``longest`` in (tokens, 2) logits."""
+    first, extra = np.nonzero(np.arange(len(logits))[:, None] + np.arange(longest) < len(logits))
+    scores = logits[first, 0] + logits[first + extra, 1]
+    best = scores.argmax()
+    return int(first[best]), int(first[best] + extra[best]), float(scores[best])
+
+
+def _best_answer(context: str, spans: list[tuple[int, int, float]]) -> tuple[str, int, int, float]:
+    """Without the space that some tokenizers count as part of a word. A context with no token has an empty answer."""
+    if not spans:
+        return "", 0, 0, 0.0
+    start, end, score = spans[np.argmax([score for *_, score in spans])]
+    text = context[start:end].lstrip()
+    start, text = end - len(text), text.rstrip()
+    return text, start, start + len(text), score
