@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -44,7 +44,7 @@ def load_data(
     if isinstance(data, list | tuple) and all(isinstance(item, str) for item in data):
         data = datasets.Dataset.from_dict({"text": list(data)})
     if isinstance(data, list | tuple) and all(isinstance(item, dict) for item in data):
-        data = _from_dicts(list(data))
+        data = _from_dicts(data)
     if isinstance(data, datasets.Dataset):
         data = {"train": data}
     if not isinstance(data, dict) or not all(isinstance(rows, datasets.Dataset) for rows in data.values()):
@@ -120,7 +120,7 @@ def _public(
         ) from error
 
 
-def _from_dicts(rows: list[dict[str, Any]]) -> datasets.Dataset:
+def _from_dicts(rows: Sequence[Any]) -> datasets.Dataset:
     """``Dataset.from_list`` would drop a column that the first row lacks."""
     names = dict.fromkeys(name for row in rows for name in row)
     try:

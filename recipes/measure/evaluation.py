@@ -22,7 +22,7 @@ from recipes.measure.quality import check_max_drop
 from recipes.measure.report import Report
 from recipes.models import Model, load_checkpoint
 from recipes.models.checkpoint import load_config, load_tokenizer, require_classifier, saved_to_answer
-from recipes.tasks import find_task
+from recipes.tasks import WindowedTask, find_task
 
 
 def evaluate(
@@ -42,7 +42,8 @@ def evaluate(
     """Measure a hub name, a folder, an ``.onnx`` file or a loaded model on the validation split, or the only split.
 
     With a ``baseline``, in any of those forms, the report has the paired change from it and a verdict on ``max_drop``.
-    Both then cut texts at the same length, by default the model's own.
+    Both then cut texts at the same length, by default the model's own. Question answering cuts no context:
+    ``max_length`` is the size of its windows, by default 384.
     """
     check_max_drop(max_drop)
     require_seed(seed)
@@ -54,10 +55,9 @@ def evaluate(
     variants, notes = {"model": predictor}, []
     if baseline is not None:
         other, first = open_predictor(baseline, rows, max_length=predictor.max_length, **shared)
-        variants, notes = (
-            {"baseline": first, **variants},
-            [f"The baseline is {other}, and it too cuts texts at {first.max_length} tokens."],
-        )
+        reads = "reads windows of" if isinstance(first.task, WindowedTask) else "cuts texts at"
+        variants = {"baseline": first, **variants}
+        notes = [f"The baseline is {other}, and it too {reads} {first.max_length} tokens."]
     report = compare(variants, rows, model=name, batch_size=batch_size, max_drop=max_drop)
     report = replace(report, notes=(*report.notes, *notes))
     report.warn_unless_met()
