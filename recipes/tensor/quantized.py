@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -31,8 +32,15 @@ class QuantizedTensor:
 
     def dequantize(self) -> Tensor:
         """The float32 values that the codes stand for."""
+        values = self.codes.to(torch.float32, copy=True)
+        if self.zero_point.any():
+            values -= self.spread(self.zero_point)
+        return values.mul_(self.spread(self.scale))
 
-        def spread(per_group: Tensor) -> Tensor:
-            return per_group.repeat_interleave(self.group_size)[: self.codes.numel()].view(self.codes.shape)
-
-        return (self.codes.float() - spread(self.zero_point)) * spread(self.scale)
+    def spread(self, per_group: Tensor) -> Tensor:
+        """One value for each group, repeated so that there is one for each code."""
+        count = self.codes.numel()
+        repeated = per_group[:, None].expand(-1, min(self.group_size, count))  # no copy when the groups are rows
+        if repeated.shape == self.codes.shape:
+            return repeated
+        return repeated.flatten()[:count].reshape(self.codes.shape)

@@ -31,7 +31,8 @@ def quantize_affine(tensor: Tensor, bits: int = 8, *, per_channel: bool = False)
 def quantize_symmetric(tensor: Tensor, bits: int = 8, *, per_channel: bool = False) -> QuantizedTensor:
     """Signed codes, on a grid centred on zero that just reaches the largest magnitude."""
     groups = _groups(tensor, bits, per_channel)
-    return _signed(groups, groups.abs().amax(1) / (2 ** (bits - 1) - 1), tensor.shape, bits)
+    reach = torch.maximum(groups.amax(1), -groups.amin(1))
+    return _signed(groups, reach / (2 ** (bits - 1) - 1), tensor.shape, bits)
 
 
 def quantize_for_kernel(weight: Tensor, *, per_channel: bool = True) -> QuantizedTensor:
@@ -59,7 +60,7 @@ def _pair_sums(matrix: Tensor) -> Tensor:
 def _groups(tensor: Tensor, bits: int, per_channel: bool) -> Tensor:
     if not 2 <= bits <= 8:
         raise InputError(f"bits={bits} is out of range; pass from 2 to 8.")
-    if not torch.isfinite(tensor).all():
+    if not torch.stack(tensor.detach().aminmax()).isfinite().all():
         raise InputError("The tensor holds NaN or infinity, which no grid covers. Use a checkpoint from before that.")
     return tensor.detach().float().reshape(len(tensor) if per_channel else 1, -1)
 
