@@ -10,6 +10,7 @@ dependencies:
   - datasets >=4,<6
   - evaluate >=0.4.6,<0.5
   - filelock >=3.13
+  - h5py >=3.12,<4
   - huggingface_hub >=1,<3
   - joblib >=1.4
   - matplotlib-base >=3.8,<4
@@ -18,6 +19,7 @@ dependencies:
   - onnxruntime >=1.23,<2
   - onnxscript >=0.5,<1
   - platformdirs >=4
+  - psutil >=5.9
   - pyarrow >=21
   - pytorch-cpu >=2.12,<3
   - scikit-learn >=1.5,<2
@@ -28,3 +30,5 @@ dependencies:
   - ipywidgets >=8.1,<9
   - jupyterlab >=4.2,<5
   - papermill >=2.6,<3
+  - pip:
+      - constriction >=0.5,<0.6

@@ -15,10 +15,22 @@ if TYPE_CHECKING:
     from recipes.goals import compress
     from recipes.measure import Report, evaluate
     from recipes.runtime import export_onnx
+    from recipes.storage import load, save
     from recipes.training import fine_tune
 
 __version__ = "0.1.0"
-__all__ = ["AccuracyWarning", "InputError", "Report", "compress", "evaluate", "export_onnx", "fine_tune", "load_data"]
+__all__ = [
+    "AccuracyWarning",
+    "InputError",
+    "Report",
+    "compress",
+    "evaluate",
+    "export_onnx",
+    "fine_tune",
+    "load",
+    "load_data",
+    "save",
+]
 
 _HOMES = {
     "Report": "measure",
@@ -26,14 +38,16 @@ _HOMES = {
     "evaluate": "measure",
     "export_onnx": "runtime",
     "fine_tune": "training",
+    "load": "storage",
     "load_data": "data",
+    "save": "storage",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"recipes.{_HOMES[name]}"), name)
-    if name in (*_HOMES.values(), "models", "quantize", "tasks", "tensor"):
+    if name in (*_HOMES.values(), "models", "prune", "quantize", "tasks", "tensor"):
         return import_module(f"recipes.{name}")
     raise AttributeError(f"module 'recipes' has no attribute {name!r}")
 

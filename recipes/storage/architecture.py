@@ -1,0 +1,88 @@
+"""A transformers model's class and config as plain data, and the empty model that they describe.
+
+A config from a file is not trusted: it chooses no code outside transformers, fetches nothing, and allocates nothing.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+import threading
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from recipes.errors import InputError, first_line
+from recipes.models.checkpoint import quiet_transformers
+
+_INTO = "Build the model yourself and pass it as into=."
+_ATTENTION = ("eager", "sdpa")  # any other name may stand for a kernel on the hub
+_CHOOSES_CODE = re.compile(r"^_|implementation|^(auto_map|attribute_map|sub_configs.*|quantization_config)$")
+_FETCHES = re.compile(r"get_kernel\(|lazy_load_kernel\(|\btimm\b")
+_COUNTS = re.compile("layer|block|depth|stage|label|expert|head|group|repeat")  # settings that constructors loop over
+_MOST = 10_000
+_LABELS = ("id2label", "label2id")  # their keys are the user's data, not settings
+
+
+def record(model: Any) -> dict[str, Any]:
+    kind = type(model)
+    if _model_class(kind.__name__) is not kind:
+        raise InputError(f"its {kind.__name__} is not the one in transformers. {_INTO}")
+    attention = model.config._attn_implementation
+    no_pooler = "add_pooling_layer" in inspect.signature(kind).parameters and getattr(model, "pooler", True) is None
+    return {
+        "class": kind.__name__,
+        "config": _harmless(model.config.to_dict()),
+        "attention": attention if attention in _ATTENTION else None,
+        "pooler": not no_pooler,
+    }
+
+
+def build(architecture: dict[str, Any], tensors: int) -> nn.Module:
+    """The model on the meta device. Building stops once it has far more modules than ``tensors`` could fill."""
+    kind, attention = _model_class(architecture["class"]), architecture["attention"]
+    if attention not in (None, *_ATTENTION):
+        raise InputError(f"it asks for the attention code {attention!r}, which is never fetched or run. {_INTO}")
+    settings = _harmless(architecture["config"])
+    left, thread = 1000 + 10 * tensors, threading.get_ident()
+
+    def count(*_: Any) -> None:
+        nonlocal left
+        left -= threading.get_ident() == thread
+        if left < 0 and threading.get_ident() == thread:
+            raise ValueError(f"it describes far more layers than {tensors} tensors can fill")
+
+    try:
+        with register_module_module_registration_hook(count), quiet_transformers(), torch.device("meta"):
+            config = kind.config_class.from_dict(settings, attn_implementation=attention)
+            return kind(config, **({} if architecture["pooler"] else {"add_pooling_layer": False}))
+    except Exception as error:  # constructors raise anything
+        raise InputError(f"its config makes no {kind.__name__} ({first_line(error)}). {_INTO}") from error
+
+
+def _model_class(name: str) -> Any:
+    try:
+        kind: Any = getattr(transformers, name) if re.fullmatch(r"[A-Z]\w*", name) else None
+        known = issubclass(kind, transformers.PreTrainedModel) and kind.config_class is not None
+    except (AttributeError, ImportError, TypeError):
+        known = False
+    if not known:
+        raise InputError(f"transformers {transformers.__version__} has no model class {name!r}. {_INTO}")
+    if kind.config_class.sub_configs or _FETCHES.search(inspect.getsource(sys.modules[kind.__module__])):
+        raise InputError(f"a {name} can load other models or kernels, so it is never built from a file. {_INTO}")
+    return kind
+
+
+def _harmless(value: Any, key: str = "") -> Any:
+    """The settings without those that choose code. Counts that would keep a constructor busy are refused."""
+    if isinstance(value, dict) and key not in _LABELS:
+        return {k: _harmless(v, str(k)) for k, v in value.items() if not _CHOOSES_CODE.search(str(k))}
+    if isinstance(value, list):
+        return [_harmless(item, key) for item in value]
+    if isinstance(value, int) and value > _MOST and _COUNTS.search(key):
+        raise InputError(f"its config has {key}={value}, and at most {_MOST} are built from a file. {_INTO}")
+    return value

@@ -1,0 +1,113 @@
+"""One tensor to and from its entry in the manifest and its datasets."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recipes.storage import csr, entropy
+from recipes.storage.container import SMALL, Packed, pack
+from recipes.tensor import QuantizedTensor
+
+CODECS = {"entropy": entropy, "csr": csr}
+PARTS = ("values", "data", "indices", "indptr", "levels", "blocks", "counts", "words", "scale", "zero_point")
+DTYPES = {
+    name: getattr(torch, name)
+    for name in ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+}
+_CARRIERS = {torch.bfloat16: torch.uint16, torch.bool: torch.uint8}  # for the types that HDF5 lacks
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def encode(value: Tensor | QuantizedTensor, codec: str) -> tuple[dict[str, Any], dict[str, Packed]]:
+    entry: dict[str, Any] = {}
+    parts = {}
+    if isinstance(value, QuantizedTensor):
+        entry["quantized"] = {"bits": value.bits, "group_size": value.group_size}
+        parts["scale"] = pack(_array(value.scale))
+        tensor = value.codes
+        if value.zero_point.any():
+            parts["zero_point"] = pack(_array(value.zero_point))
+            tensor = tensor - _offsets(value)  # so that the weights that are zero are stored as zeros
+    else:
+        tensor = _narrowed(value.detach().cpu())
+    array = _array(tensor)
+    form, coded = _smallest(array, codec)
+    entry |= {
+        "shape": list(array.shape),
+        "stored": dtype_name(tensor.dtype),
+        "form": form,
+        "crc32": zlib.crc32(array.data),
+    }
+    return entry, parts | coded
+
+
+def decode(entry: Mapping[str, Any], parts: Mapping[str, np.ndarray]) -> Tensor | QuantizedTensor:
+    tensor = torch.zeros(entry["shape"], dtype=DTYPES[entry["stored"]])
+    array = _array(tensor)
+    if entry["form"] != "dense":
+        CODECS[entry["form"]].decode(parts, array)
+    elif (parts["values"].shape, parts["values"].dtype) == (array.shape, array.dtype):
+        array[...] = parts["values"]
+    else:
+        raise ValueError("its values have another shape or type than it declares")
+    if zlib.crc32(array.data) != entry["crc32"]:
+        raise ValueError("its checksum is wrong")
+    if "quantized" not in entry:
+        return tensor
+    bits, group_size = entry["quantized"]["bits"], entry["quantized"]["group_size"]
+    scale = torch.from_numpy(parts["scale"])
+    zero_point = torch.from_numpy(parts.get("zero_point", np.zeros(scale.shape, np.int32)))
+    if (scale.dtype, zero_point.dtype) != (torch.float32, torch.int32) or tensor.is_floating_point():
+        raise ValueError("its codes, scales or zero points have the wrong type")
+    if type(group_size) is not int or not 0 < group_size < 2**63 or bits not in range(1, 33):
+        raise ValueError(f"it declares {bits} bits in groups of {group_size}")
+    value = QuantizedTensor(tensor, scale, zero_point, group_size, bits)
+    if zero_point.any():
+        tensor += _offsets(value)
+    return value
+
+
+def _smallest(array: np.ndarray, codec: str) -> tuple[str, dict[str, Packed]]:
+    forms = {}
+    # With fewer zeros, Huffman codes are within a few percent of the entropy and several times quicker to read.
+    if 8 * array.itemsize * (array.size - np.count_nonzero(csr.as_matrix(array))) > array.size:
+        parts = CODECS[codec].encode(array)
+        forms[codec] = {name: pack(part, find_repeats=codec == "csr") for name, part in parts.items()}
+    # Huffman codes take a bit a byte at the least, so there is no need to try them against less.
+    if not forms or array.nbytes <= SMALL or _size(forms[codec]) > array.nbytes / 8:
+        forms["dense"] = {"values": pack(array)}
+    return min(forms.items(), key=lambda form: _size(form[1]))
+
+
+def _size(parts: dict[str, Packed]) -> int:
+    return sum(part.size for part in parts.values())
+
+
+def _narrowed(tensor: Tensor) -> Tensor:
+    """The tensor in float16, if that keeps every bit."""
+
+    def fits(values: Tensor) -> bool:
+        return (
+            torch.equal(values.half().float().view(torch.int32), values.view(torch.int32)) and not values.isnan().any()
+        )
+
+    narrow = tensor.dtype == torch.float32 and fits(tensor.flatten()[::1009]) and fits(tensor)
+    return tensor.half() if narrow else tensor
+
+
+def _offsets(value: QuantizedTensor) -> Tensor:
+    """Each code's zero point in the codes' own type, in which sums wrap around and so lose nothing."""
+    return value.spread(value.zero_point.to(value.codes.dtype))
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().contiguous().view(_CARRIERS.get(tensor.dtype, tensor.dtype)).numpy()

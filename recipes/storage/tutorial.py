@@ -1,0 +1,61 @@
+"""Read the files that Hugging Face's notebook "Saving PruneBERT" wrote. They have no config and no checksum."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+
+from recipes.errors import InputError
+from recipes.storage import container, csr
+from recipes.storage.contents import Contents, Stored
+from recipes.storage.forms import DTYPES
+from recipes.tensor import QuantizedTensor
+
+_PACKED = "._packed_params"
+_SHAPE = f"{_PACKED}.weight.int_repr.shape"
+
+
+def read_tutorial(file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> Contents:
+    # The only strings are each layer's "qint8". The type of its codes says the same, so they are never parsed.
+    names = [name for name in file.attrs if not name.endswith(f"{_PACKED}.dtype")]
+    layers = [name.removesuffix(_SHAPE) for name in names if name.endswith(_SHAPE)]
+    if not layers:
+        raise InputError("it is an HDF5 file of another kind. Pass one from recipes.save or from Saving PruneBERT.")
+    for name in names:
+        attribute = file.attrs.get_id(name)
+        if not container.is_number(attribute.get_type()) or attribute.get_storage_size() > 16:
+            raise ValueError(f"the attribute {name!r} is not a number or a shape")
+    arrays: dict[str, Any] = {name: np.asarray(file.attrs[name]) for name in names} | dict(datasets)
+    tensors = {}
+    for layer in layers:
+        weight = f"{layer}{_PACKED}.weight"
+        parts = {part: arrays.pop(f"{weight}.int_repr.{part}") for part in ("data", "indices", "indptr")}
+        shape = tuple(arrays.pop(f"{layer}{_SHAPE}").tolist())
+        scale, zero_point = (arrays.pop(f"{weight}.{part}").item() for part in ("scale", "zero_point"))
+        size = sum(part.id.get_storage_size() for part in parts.values())
+        read = partial(_codes, parts, shape, scale, zero_point)
+        tensors[f"{layer}.weight"] = Stored(shape, torch.float32, "int8", "csr", size, read, int8=True)
+        for unused in ("scale", "zero_point"):  # of the output, which a dynamic layer leaves in float
+            arrays.pop(f"{layer}.{unused}", None)
+    tensors |= {name.replace(f"{_PACKED}.bias", ".bias"): _plain(array) for name, array in arrays.items()}
+    return Contents(tensors, from_tutorial=True)
+
+
+def _plain(array: h5py.Dataset | np.ndarray) -> Stored:
+    size, read = (
+        (array.nbytes, np.array) if isinstance(array, np.ndarray) else (array.id.get_storage_size(), container.read)
+    )
+    kind = array.dtype.name
+    return Stored(array.shape, DTYPES[kind], kind, "dense", size, lambda: torch.tensor(read(array)))
+
+
+def _codes(parts: Mapping[str, h5py.Dataset], shape: tuple[int, ...], scale: float, zero_point: int) -> QuantizedTensor:
+    codes = torch.zeros(shape, dtype=torch.int8)
+    csr.decode({name: container.read(part) for name, part in parts.items()}, codes.numpy())
+    grid = torch.tensor([scale], dtype=torch.float32), torch.tensor([zero_point], dtype=torch.int32)
+    return QuantizedTensor(codes, *grid, codes.numel(), 8)
