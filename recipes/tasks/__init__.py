@@ -55,8 +55,7 @@ def check_task_name(task: str | None, config: Any, *, answers: bool = False) -> 
         return
     if task not in TASKS:
         raise unknown("task", task, TASKS)
-    if (task == "question-answering") != answers:
-        head = "a" if answers else "no"
-        raise InputError(f"task={task!r} doesn't fit a model with {head} question-answering head. Leave task out.")
+    if task == "question-answering" and not answers:
+        raise InputError(f"task={task!r} doesn't fit a model with no question-answering head. Leave task out.")
     if (task == "regression") != (config.num_labels == 1):
         raise InputError(f"task={task!r} doesn't fit a model with {config.num_labels} outputs. Leave task out.")

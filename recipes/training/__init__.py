@@ -1,5 +1,8 @@
 """Training, on ``transformers.Trainer``."""
 
-from recipes.training.finetune import fine_tune, training_arguments
+from recipes.training.distillation import DistillationTrainer
+from recipes.training.examples import Examples
+from recipes.training.finetune import fine_tune
+from recipes.training.running import training_arguments
 
-__all__ = ["fine_tune", "training_arguments"]
+__all__ = ["DistillationTrainer", "Examples", "fine_tune", "training_arguments"]

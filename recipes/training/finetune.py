@@ -11,16 +11,16 @@ from typing import Any
 
 import datasets
 import numpy as np
-import torch
 import transformers
 
-from recipes import files, machine, progress
+from recipes import progress
 from recipes.data import Data, load_data, sample_rows
 from recipes.data.squad import has_answers
 from recipes.errors import InputError, require_counts, require_positive, require_seed
-from recipes.models import Checkpoint, Model, for_inference, load_checkpoint
+from recipes.models import Checkpoint, Model, load_checkpoint
 from recipes.models.checkpoint import quiet_transformers, token_limit
 from recipes.tasks import Classification, find_task
+from recipes.training.running import require_empty, run, save_checkpoint, training_arguments
 
 
 def fine_tune(
@@ -46,7 +46,7 @@ def fine_tune(
     require_counts(batch_size=batch_size, train_rows=train_rows, max_length=max_length)
     require_positive(epochs=epochs, learning_rate=learning_rate)
     if out is not None:
-        _require_empty(Path(out))
+        require_empty(Path(out))
     splits = load_data(data)
     if "train" not in splits or "label" not in splits["train"].features:
         raise InputError("Fine-tuning needs a 'train' split with labels. Name their column with load_data(label=...).")
@@ -67,36 +67,10 @@ def fine_tune(
             seed=seed,
         )
         trainer = transformers.Trainer(start.model, arguments, train_dataset=encoded, processing_class=start.tokenizer)
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.add_callback(_Bar())
-        trainer.train()
-        trained = for_inference(trainer.accelerator.unwrap_model(start.model, keep_fp32_wrapper=False).eval())
-        if out is not None:
-            with files.staging(Path(out)) as staged:
-                trained.save_pretrained(staged)
-                start.tokenizer.save_pretrained(staged)
-    return Checkpoint(f"{start.name}, fine-tuned", trained, start.tokenizer)
-
-
-def training_arguments(folder: str, **overrides: Any) -> transformers.TrainingArguments:
-    """Trainer's settings for this machine: a GPU if there is one, and bfloat16 only where the hardware has it."""
-    gpu = torch.accelerator.is_available()
-    if torch.cuda.is_available():
-        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        bf16 = not gpu and any("bf16" in feature for feature in machine.cpu_features())
-    settings: dict[str, Any] = {
-        "use_cpu": not gpu,
-        "bf16": bf16,
-        "dataloader_pin_memory": torch.cuda.is_available(),
-        "train_sampling_strategy": "group_by_length",  # padding costs as much to train on as text
-        "warmup_steps": 0.1,
-        "weight_decay": 0.01,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-    return transformers.TrainingArguments(folder, **settings | overrides)
+        tuned = Checkpoint(f"{start.name}, fine-tuned", run(trainer, "Fine-tuning"), start.tokenizer)
+    if out is not None:
+        save_checkpoint(tuned, Path(out))
+    return tuned
 
 
 def _starting_point(model: Model, tokenizer: Any, rows: datasets.Dataset, seed: int) -> Checkpoint:
@@ -131,20 +105,3 @@ def _encode(rows: datasets.Dataset, start: Checkpoint, max_length: int) -> datas
     if isinstance(task, Classification):
         labels = np.take(task.columns, np.asarray(labels))
     return datasets.Dataset.from_dict({**task.encode(rows[:], start.tokenizer, max_length), "labels": labels})
-
-
-def _require_empty(out: Path) -> None:
-    files.require_writable(out)
-    if out.exists() and any(out.iterdir()):
-        raise InputError(f"{out} is not empty, and a trained model is not written over anything. Pass a new out.")
-
-
-class _Bar(transformers.TrainerCallback):
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar = progress.bar("Fine-tuning", state.max_steps, "step")
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar.update()
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar.close()

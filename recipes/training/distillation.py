@@ -1,0 +1,64 @@
+"""Train a student to give a teacher's outputs (Hinton et al., 2015) and hidden states (Jiao et al., 2020).
+
+``loss = T^2 KL(softmax(teacher / T) || softmax(student / T)) + hidden_weight * mean over layers of relative MSE``
+
+A regression's first term is its squared error. No label is read, so any text of the right kind will do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+TEMPERATURE = 2.0
+
+
+def task_logits(outputs: Mapping[str, Tensor], names: Sequence[str], attention_mask: Tensor) -> list[Tensor]:
+    """A (rows, choices) matrix for each name. Where the choices are tokens, padding is not among them."""
+    if tuple(names) == ("logits",):
+        return [outputs["logits"].float()]
+    return [outputs[name].float().masked_fill(attention_mask == 0, -1e4) for name in names]
+
+
+def logit_loss(student: Tensor, teacher: Tensor) -> Tensor:
+    if student.shape[1] == 1:
+        return functional.mse_loss(student, teacher)
+    found, wanted = (student / TEMPERATURE).log_softmax(dim=1), (teacher / TEMPERATURE).log_softmax(dim=1)
+    return functional.kl_div(found, wanted, reduction="batchmean", log_target=True) * TEMPERATURE**2
+
+
+def hidden_loss(student: Sequence[Tensor], teacher: Sequence[Tensor], attention_mask: Tensor) -> Tensor:
+    """The squared error on real tokens as a share of the teacher's variance, so that each layer counts alike."""
+    real = attention_mask.bool()
+    pairs = ((found[real].float(), wanted[real].float()) for found, wanted in zip(student, teacher, strict=True))
+    return torch.stack([functional.mse_loss(found, wanted) / wanted.var() for found, wanted in pairs]).mean()
+
+
+class DistillationTrainer(transformers.Trainer):
+    """A Trainer whose loss is the distance from ``teacher``, which must be on the student's device. It is not changed.
+
+    Dropout stays off: the teacher's outputs are the regulariser, and noise only slows a short run.
+    """
+
+    def __init__(
+        self, *args: Any, teacher: Any, outputs: Sequence[str] = ("logits",), hidden_weight: float = 1.0, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.teacher, self.outputs, self.hidden_weight = teacher, outputs, hidden_weight
+        self.model_accepts_loss_kwargs = False  # the loss is a mean already
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
+        mask, hidden = inputs["attention_mask"], self.hidden_weight > 0
+        with torch.no_grad(), self.accelerator.autocast():
+            wanted = self.teacher(**inputs, output_hidden_states=hidden)
+        found = model.eval()(**inputs, output_hidden_states=hidden)
+        pairs = zip(task_logits(found, self.outputs, mask), task_logits(wanted, self.outputs, mask), strict=True)
+        loss = torch.stack([logit_loss(*pair) for pair in pairs]).mean()
+        if hidden:  # the first hidden state is the embeddings'
+            loss = loss + self.hidden_weight * hidden_loss(found.hidden_states[1:], wanted.hidden_states[1:], mask)
+        return (loss, found) if return_outputs else loss

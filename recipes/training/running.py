@@ -1,0 +1,72 @@
+"""What every training run shares: Trainer's settings for this machine, a progress bar, and saving the result."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from recipes import files, machine, progress
+from recipes.errors import InputError
+from recipes.models import Checkpoint, for_inference
+from recipes.models.checkpoint import quiet_transformers
+
+
+def training_arguments(folder: str, **overrides: Any) -> transformers.TrainingArguments:
+    """Trainer's settings for this machine: a GPU if there is one, and bfloat16 only where the hardware has it."""
+    gpu = torch.accelerator.is_available()
+    if torch.cuda.is_available():
+        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        bf16 = not gpu and any("bf16" in feature for feature in machine.cpu_features())
+    settings: dict[str, Any] = {
+        "use_cpu": not gpu,
+        "bf16": bf16,
+        "dataloader_pin_memory": torch.cuda.is_available(),
+        "train_sampling_strategy": "group_by_length",  # padding costs as much to train on as text
+        "warmup_steps": 0.1,
+        "weight_decay": 0.01,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    return transformers.TrainingArguments(folder, **settings | overrides)
+
+
+def run(trainer: transformers.Trainer, what: str) -> Any:
+    """Train under a progress bar, and return the model in float32, on the CPU and in eval mode."""
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.add_callback(_Bar(what))
+    with quiet_transformers():
+        trainer.train()
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    vars(model).pop("forward", None)  # unwrapping mixed precision leaves one that lacks transformers' own decorators
+    return for_inference(model.eval())
+
+
+def require_empty(out: Path) -> None:
+    files.require_writable(out)
+    if out.exists() and any(out.iterdir()):
+        raise InputError(f"{out} is not empty, and a trained model is not written over anything. Pass a new out.")
+
+
+def save_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
+    with files.staging(out) as staged, quiet_transformers():
+        checkpoint.model.save_pretrained(staged)
+        checkpoint.tokenizer.save_pretrained(staged)
+
+
+class _Bar(transformers.TrainerCallback):
+    def __init__(self, what: str) -> None:
+        self.what = what
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar = progress.bar(self.what, state.max_steps, "step")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.update()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.close()
