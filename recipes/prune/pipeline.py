@@ -1,0 +1,137 @@
+"""``prune_model``: cut most of the weights in one second-order step, then the last ones slowly, under distillation."""
+
+from __future__ import annotations
+
+import copy
+import os
+import tempfile
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from recipes.data import Data, load_data, sample_rows
+from recipes.errors import InputError, require_counts, require_positive, require_seed, unknown
+from recipes.models import Checkpoint, Model, for_inference, load_checkpoint
+from recipes.prune.curvature import measure_curvature
+from recipes.prune.gradual import METHODS, GradualPruning
+from recipes.prune.second_order import prune_second_order
+from recipes.prune.selection import SCOPES, encoder_density, encoder_layers
+from recipes.training import DistillationTrainer, Examples, training_arguments
+from recipes.training.running import require_empty, run, save_checkpoint
+
+FLOOR = 0.05
+
+
+def prune_model(
+    model: Model,
+    data: Data,
+    density: float = 0.1,
+    *,
+    method: str = "movement",
+    start: float | None = None,
+    scope: str = "global",
+    floor: float = FLOOR,
+    steps: int = 300,
+    batch_size: int = 32,
+    learning_rate: float = 1e-4,
+    hidden_weight: float = 1.0,
+    calibration_tokens: int = 24_000,
+    tokenizer: Any = None,
+    max_length: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+) -> Checkpoint:
+    """A copy of a fine-tuned model with ``density`` of its encoder's weights left, and zeros for the rest.
+
+    The second-order step cuts to the density ``start``, from ``calibration_tokens`` of the ``train`` split. Then
+    ``steps`` of distillation from the given model follow, in which ``method`` takes it on to ``density``. By default
+    ``start`` is ``density``, and training only refits. ``start=1`` is the method alone, as in its paper, and
+    ``steps=0`` the second-order step alone. No label is read. ``out``, a new or empty folder, receives the result.
+    """
+    start = density if start is None else start
+    _check(density, start, method, scope, floor, steps, hidden_weight)
+    require_counts(batch_size=batch_size, calibration_tokens=calibration_tokens, max_length=max_length)
+    require_positive(learning_rate=learning_rate)
+    require_seed(seed)
+    if out is not None:
+        require_empty(Path(out))
+    splits = load_data(data)
+    if "train" not in splits:
+        raise InputError("Pruning learns from a 'train' split, and the data has none. Pass the rows to learn from.")
+    dense = load_checkpoint(model, tokenizer)
+    if (found := encoder_density(dense.model)) <= density:
+        raise InputError(f"{dense.name} has {found:.1%} of its encoder left already. Pass a lower density, or save it.")
+    rows = sample_rows(splits["train"], max(steps * batch_size, calibration_tokens // 2), seed)
+    examples = Examples.of(dense, rows, max_length)
+    student = copy.deepcopy(dense.model).to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    saliency = None
+    if start < 1:
+        curvature = measure_curvature(student, examples.sample(calibration_tokens, seed), examples.outputs, seed)
+        saliency = prune_second_order(student, curvature, start, scope=scope, floor=floor)
+        del curvature
+    if steps:
+        pruning = GradualPruning(student, density, method=method, scope=scope, floor=floor, saliency=saliency)
+        settings = {"learning_rate": learning_rate, "hidden_weight": hidden_weight, "batch_size": batch_size}
+        student = distil(pruning, dense.model, examples, steps, seed=seed, **settings)  # type: ignore[arg-type]
+    if not all(layer.weight.isfinite().all() for layer in encoder_layers(student).values()):
+        raise InputError(f"Pruning ended in weights that are not finite. Check {dense.name}, or lower learning_rate.")
+    pruned = Checkpoint(f"{dense.name}, pruned to {density * 100:g}%", for_inference(student), dense.tokenizer)
+    if out is not None:
+        save_checkpoint(pruned, Path(out))
+    return pruned
+
+
+def distil(
+    pruning: GradualPruning,
+    teacher: Any,
+    examples: Examples,
+    steps: int,
+    *,
+    batch_size: int = 32,
+    learning_rate: float = 1e-4,
+    hidden_weight: float = 1.0,
+    seed: int = 0,
+) -> Any:
+    """Train and prune ``pruning.model`` towards ``teacher``, and return it. Embeddings stay as they are."""
+    student = pruning.model
+    for module in student.modules():
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(not isinstance(module, torch.nn.Embedding))
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = training_arguments(
+            scratch, max_steps=steps, per_device_train_batch_size=batch_size, warmup_steps=0.05, seed=seed
+        )
+        student.to(arguments.device)
+        trainer = DistillationTrainer(
+            student,
+            arguments,
+            train_dataset=examples.inputs,
+            processing_class=examples.tokenizer,
+            callbacks=[pruning],
+            optimizers=(pruning.optimizer(learning_rate), None),
+            teacher=teacher if teacher.device == student.device else copy.deepcopy(teacher).to(student.device),
+            outputs=examples.outputs,
+            hidden_weight=hidden_weight,
+        )
+        return run(trainer, "Distilling").requires_grad_()
+
+
+def _check(density: float, start: float, method: str, scope: str, floor: float, steps: int, hidden: float) -> None:
+    if not isinstance(density, Real) or not 0 < density < 1:
+        raise InputError(f"density={density!r} is outside (0, 1). It is the share that stays: for 6%, pass 0.06.")
+    if not isinstance(start, Real) or not density <= start <= 1:
+        raise InputError(f"start={start!r} is outside [{density}, 1]. Training can only lower the density from there.")
+    if method not in METHODS:
+        raise unknown("method", method, METHODS)
+    if scope not in SCOPES:
+        raise unknown("scope", scope, SCOPES)
+    if not isinstance(floor, Real) or not 0 <= floor <= 1:
+        raise InputError(f"floor={floor!r} is outside [0, 1]. Each matrix keeps at least floor * density of its own.")
+    if not isinstance(steps, Integral) or steps < 0:
+        raise InputError(f"steps={steps!r} is not a count; pass a whole number, or 0 for no training.")
+    if not steps and start != density:
+        raise InputError(f"With steps=0 nothing takes the density from start={start} to {density}. Leave start out.")
+    if not isinstance(hidden, Real) or not 0 <= hidden < float("inf"):
+        raise InputError(f"hidden_weight={hidden!r} is out of range; pass a number from 0 up.")
