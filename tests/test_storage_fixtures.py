@@ -1,0 +1,55 @@
+"""Files of format 1, of tiny random models. They are never rewritten: every later release must open them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from test_storage_codecs import holding, read_by_the_specification
+
+import recipes
+from recipes.storage import describe
+from recipes.tensor import quantized_weights
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+@pytest.mark.parametrize(
+    ("name", "forms", "logits", "tolerance"),
+    [
+        (
+            "int8",
+            {"dense", "entropy", "tied"},
+            [0.0558, 0.0471, 1.6954, -1.4052],
+            0.1,
+        ),  # int8 engines round differently
+        ("csr", {"dense", "csr"}, [0.2338, -0.2986], 1e-4),
+    ],
+)
+def test_a_model_of_format_1_gives_the_logits_that_it_gave(name, forms, logits, tolerance):
+    path = FIXTURES / f"model-format-1-{name}.h5"
+    model = recipes.load(path)
+    found = model(torch.arange(4, 12)[None]).logits.flatten()[: len(logits)]
+    assert found.tolist() == pytest.approx(logits, abs=tolerance)
+    assert {row.form for row in describe(path)} == forms
+    expected = read_by_the_specification(path)
+    codes = {name: weight.codes for name, weight in quantized_weights(model).items()}
+    for key, tensor in (dict(model.named_parameters()) | codes).items():
+        np.testing.assert_array_equal(tensor.detach().numpy(), expected[key])
+
+
+def test_a_plain_module_of_format_1_has_the_values_that_it_had():
+    expected = holding(
+        sparse=torch.eye(200) / 3,
+        brain=torch.arange(100, dtype=torch.bfloat16) / 4,
+        mask=torch.arange(7) % 3 == 0,
+        steps=torch.tensor(3),
+    )
+    expected.weight = torch.nn.Parameter(torch.arange(-3.0, 13).expand(4, 16) * torch.tensor([[1], [2], [4], [8]]))
+    path = FIXTURES / "model-format-1-module.h5"
+    loaded = recipes.load(path, into=expected)
+    torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    weight = quantized_weights(loaded)["weight"]
+    assert (weight.bits, weight.scale.tolist(), weight.zero_point.tolist()) == (4, [1, 2, 4, 8], [3] * 4)
+    assert read_by_the_specification(path)["weight"].tolist() == [list(range(16))] * 4
+    assert {row.name: row.form for row in describe(path)}["sparse"] == "entropy"
