@@ -73,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     compress.add_argument(
         "--batch-invariant", action="store_true", help="make each result independent of its batch; slower"
     )
-    evaluate = command("evaluate", "Score and time a model.", "a hub name, a folder or an .onnx file")
+    evaluate = command("evaluate", "Score and time a model.", "a hub name, a folder, or an .onnx or .h5 file")
     evaluate.add_argument("--baseline", metavar="MODEL", help="a model to compare with, for a verdict")
     for sub in (compress, evaluate):
         add = sub.add_argument

@@ -122,3 +122,13 @@ def test_long_texts_get_smaller_batches(trained):
 def test_a_model_that_is_no_better_than_guessing_is_called_so(trained, names):
     notes = recipes.evaluate(trained, "sample", label_names=names).notes
     assert any("no better than" in note for note in notes) == (names[0] == "positive")
+
+
+def test_a_saved_file_is_scored_by_its_path_or_its_folder(trained, model, tokenizer, tmp_path):
+    path = recipes.save(model, tmp_path / "model.h5", int8=True)
+    with pytest.raises(InputError, match="no tokenizer beside"):
+        recipes.evaluate(path, "sample")
+    tokenizer.save_pretrained(tmp_path)
+    for source in (path, tmp_path):
+        row = recipes.evaluate(source, "sample", baseline=trained).rows[-1]
+        assert row.bytes == path.stat().st_size and row.agreement > 0.98

@@ -75,7 +75,9 @@ def test_each_method_alone_reaches_the_density_and_beats_cutting_without_trainin
 def test_the_result_is_a_checkpoint_like_any_other_and_the_given_model_is_unchanged(model, tokenizer, sample, tmp_path):
     before = copy.deepcopy(model.state_dict())
     texts = sample["train"][:]["text"]  # no labels
-    pruned = prune_model(model, texts, 0.2, start=0.3, scope="layer", tokenizer=tokenizer, out=tmp_path / "m", **QUICK)
+    pruned = prune_model(
+        model, texts, 0.2, method="movement", scope="layer", tokenizer=tokenizer, out=tmp_path / "m", **QUICK
+    )
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(p.requires_grad and p.grad is None for p in (*model.parameters(), *pruned.model.parameters()))
     reloaded = load_checkpoint(tmp_path / "m").model
@@ -106,13 +108,13 @@ def test_other_families_and_tasks(kind, head, changes, tokenizer, sample):
     texts = sample["train"][:40]["text"]
     rows = [{"text": text, "text_pair": " ".join(texts[i : i + 6])} for i, text in enumerate(texts)]
     model = make_model(kind, head, **changes)
-    pruned = prune_model(model, rows, 0.2, start=0.22, tokenizer=tokenizer, max_length=48, **QUICK).model
+    pruned = prune_model(model, rows, 0.2, tokenizer=tokenizer, max_length=48, **QUICK).model
     assert type(pruned) is type(model) and encoder_density(pruned) == pytest.approx(0.2, abs=1e-3)
 
 
 def test_training_in_bfloat16_gives_a_float32_model(trained, monkeypatch):
     monkeypatch.setattr(machine, "cpu_features", lambda: ["avx512_bf16"])
-    pruned = prune_model(trained, "sample", 0.1, start=0.15, **QUICK)
+    pruned = prune_model(trained, "sample", 0.1, method="movement", **QUICK)
     assert encoder_density(pruned.model) == pytest.approx(0.1, abs=1e-3)
     assert recipes.evaluate(pruned, "sample").rows[0].metrics["accuracy"] > 0.9
 
@@ -131,12 +133,13 @@ def test_the_distillation_losses_by_hand():
     ("options", "message"),
     [
         ({"density": 6}, "for 6%, pass 0.06"),
-        ({"density": 0.2, "start": 0.1}, "start=0.1 is outside"),
+        ({"density": 0.2, "start": 0.1, "method": "movement"}, "start=0.1 is outside"),
         ({"method": "movment"}, "Did you mean 'movement'"),
         ({"scope": "local"}, "Unknown scope"),
         ({"floor": 2}, "floor=2"),
         ({"steps": -1}, "steps=-1"),
-        ({"steps": 0, "start": 1}, "Leave start out"),
+        ({"start": 1}, "Leave it out"),
+        ({"steps": 0, "method": "magnitude"}, "during training"),
         ({"hidden_weight": -1}, "hidden_weight=-1"),
     ],
 )

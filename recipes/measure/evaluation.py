@@ -12,7 +12,7 @@ from typing import Any
 import datasets
 import transformers
 
-from recipes import machine
+from recipes import machine, storage
 from recipes.data import Data, load_data, sample_rows
 from recipes.errors import InputError, require_counts, require_seed
 from recipes.measure.backends import OnnxBackend
@@ -20,7 +20,7 @@ from recipes.measure.comparison import compare
 from recipes.measure.predictor import Predictor
 from recipes.measure.quality import check_max_drop
 from recipes.measure.report import Report
-from recipes.models import Model, load_checkpoint
+from recipes.models import Checkpoint, Model, load_checkpoint
 from recipes.models.checkpoint import load_config, load_tokenizer, require_classifier, saved_to_answer
 from recipes.tasks import WindowedTask, find_task
 
@@ -39,7 +39,7 @@ def evaluate(
     label_names: Sequence[str] | None = None,
     seed: int = 0,
 ) -> Report:
-    """Measure a hub name, a folder, an ``.onnx`` file or a loaded model on the validation split, or the only split.
+    """Measure a hub name, a folder, an ONNX or HDF5 file or a loaded model on the validation split, or the only split.
 
     With a ``baseline``, in any of those forms, the report has the paired change from it and a verdict on ``max_drop``.
     Both then cut texts at the same length, by default the model's own. Question answering cuts no context:
@@ -74,35 +74,47 @@ def open_predictor(
     label_names: Sequence[str] | None = None,
 ) -> tuple[str, Predictor]:
     """A name for the model, and a predictor for it on rows like these."""
-    path = _onnx_file(model)
-    if path is None:
-        checkpoint = load_checkpoint(model, tokenizer)
+    path = _model_file(model)
+    if path is None or path.suffix.lower() != ".onnx":
+        checkpoint = load_checkpoint(model, tokenizer) if path is None else _stored_checkpoint(path, tokenizer)
         predictor = Predictor.of(checkpoint, rows, max_length=max_length, threads=threads, label_names=label_names)
         return checkpoint.name, predictor
     backend = OnnxBackend(path, threads or machine.usable_cores())
     config = _config_of(path, backend)
     require_classifier(str(path), config, config.architectures or [])
+    tokenizer = load_tokenizer(_tokenizer_for(path, tokenizer))
+    answers = "start_logits" in backend.outputs or ("logits" not in backend.outputs and saved_to_answer(config))
+    task = find_task(config, rows, label_names=label_names, answers=answers)
+    return _name(path), Predictor(backend, tokenizer, task, task.token_limit(config, tokenizer, max_length))
+
+
+def _model_file(model: Model) -> Path | None:
+    """The ONNX or HDF5 file that is meant. A folder with PyTorch weights means those."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    path = Path(model)
+    if path.suffix.lower() in (".onnx", ".h5", ".hdf5") and not path.is_dir():
+        return path
+    if any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin")):
+        return None
+    return next((file for file in (path / "model.onnx", path / "model.h5") if file.is_file()), None)
+
+
+def _stored_checkpoint(path: Path, tokenizer: Any) -> Checkpoint:
+    checkpoint = load_checkpoint(storage.load(path), _tokenizer_for(path, tokenizer))
+    return replace(checkpoint, name=_name(path), size=path.stat().st_size)
+
+
+def _tokenizer_for(path: Path, tokenizer: Any) -> Any:
     if tokenizer is None and not any(path.parent.glob("tokenizer*.json")):
         raise InputError(
             f"There is no tokenizer beside {path}. Save it there, or pass tokenizer= with a name or folder."
         )
-    tokenizer = load_tokenizer(path.parent if tokenizer is None else tokenizer)
-    answers = "start_logits" in backend.outputs or ("logits" not in backend.outputs and saved_to_answer(config))
-    task = find_task(config, rows, label_names=label_names, answers=answers)
-    name = f"{path.resolve().parent.name}/{path.name}"
-    return name, Predictor(backend, tokenizer, task, task.token_limit(config, tokenizer, max_length))
+    return path.parent if tokenizer is None else tokenizer
 
 
-def _onnx_file(model: Model) -> Path | None:
-    if not isinstance(model, str | os.PathLike):
-        return None
-    path = Path(model)
-    if path.suffix.lower() == ".onnx" and not path.is_dir():
-        return path
-    is_checkpoint = any(path.glob("*.safetensors")) or any(
-        path.glob("pytorch_model*.bin")
-    )  # then the folder means that
-    return path / "model.onnx" if (path / "model.onnx").is_file() and not is_checkpoint else None
+def _name(path: Path) -> str:
+    return f"{path.resolve().parent.name}/{path.name}"
 
 
 def _config_of(path: Path, backend: OnnxBackend) -> Any:

@@ -3,7 +3,7 @@
 from recipes.prune.curvature import measure_curvature
 from recipes.prune.gradual import GradualPruning
 from recipes.prune.pipeline import distil, prune_model
-from recipes.prune.second_order import prune_second_order
+from recipes.prune.second_order import prune_second_order, saliency
 from recipes.prune.selection import cubic_density, encoder_density, encoder_layers, keep_top
 
 __all__ = [
@@ -16,4 +16,5 @@ __all__ = [
     "measure_curvature",
     "prune_model",
     "prune_second_order",
+    "saliency",
 ]

@@ -5,7 +5,7 @@ Magnitude pruning (Han et al., 2015; Zhu and Gupta, 2017) keeps the largest ``|W
 Movement pruning (Sanh et al., 2020) keeps the largest learned scores ``S``. Top-k has no gradient, so the backward
 pass treats ``M`` as if it were ``S``: ``dL/dS = dL/d(W * M) * W``. A score rises while training pushes its weight
 away from zero, and a masked weight can come back. Departures from the paper: masks are chosen every few steps and
-not at each, they are fixed once the schedule ends, and scores don't start at zero. The paper starts from a model
+not at each, they are fixed once the schedule ends, and scores need not start equal. The paper starts from a model
 that has yet to learn the task; one that equals its teacher has next to no gradient, and would lose weights at random.
 """
 
@@ -19,11 +19,11 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
+from recipes.errors import InputError, unknown
 from recipes.prune.selection import cubic_density, encoder_layers, keep_top
 from recipes.prune.sparse_product import Pattern, SparseProduct
 
 METHODS = ("magnitude", "movement")
-RAMP = (0.05, 0.6)  # the density falls between these shares of the training; the rest is recovery
 _EVERY = 4  # steps between new masks
 _SPARSE_BELOW = 0.25  # above this density the ordinary product is faster
 
@@ -85,9 +85,17 @@ class GradualPruning(transformers.TrainerCallback):
         scope: str = "global",
         floor: float = 0.0,
         saliency: Mapping[str, Tensor] | None = None,
+        ramp: tuple[float, float] = (0.05, 0.6),
     ) -> None:
-        """Movement's scores start from ``saliency``, by layer name, or else from the magnitudes."""
-        self.model, self.density, self.scope, self.floor = model, density, scope, floor
+        """Movement's scores start from ``saliency``, by layer name, or else from the magnitudes.
+
+        The density falls between the two shares of the training in ``ramp``. Equal scores need a late one.
+        """
+        if not 0 <= ramp[0] < ramp[1] <= 1:
+            raise InputError(f"ramp={ramp!r} is not two rising shares of the training, such as (0.1, 0.7).")
+        if method not in METHODS:
+            raise unknown("method", method, METHODS)
+        self.model, self.density, self.scope, self.floor, self.ramp = model, density, scope, floor, ramp
         self.layers: dict[str, MaskedLinear] = {}
         for name, layer in encoder_layers(model).items():
             first = layer.weight.detach().abs() if saliency is None else saliency[name]
@@ -95,7 +103,7 @@ class GradualPruning(transformers.TrainerCallback):
             model.set_submodule(name, self.layers[name])
         self.sizes = {name: layer.shape.numel() for name, layer in self.layers.items()}
         self.start = sum(len(layer.values) for layer in self.layers.values()) / sum(self.sizes.values())
-        self.fixed = False
+        self.fixed = self.start <= density
 
     def scores(self) -> list[nn.Parameter]:
         return [layer.scores for layer in self.layers.values() if layer.scores is not None]
@@ -126,7 +134,7 @@ class GradualPruning(transformers.TrainerCallback):
             self.model.set_submodule(name, layer.as_linear())
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        progress = (state.global_step / state.max_steps - RAMP[0]) / (RAMP[1] - RAMP[0])
+        progress = (state.global_step / state.max_steps - self.ramp[0]) / (self.ramp[1] - self.ramp[0])
         if progress > 0 and state.global_step % _EVERY == 0:
             self.advance(progress)
 

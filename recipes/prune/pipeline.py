@@ -1,4 +1,4 @@
-"""``prune_model``: cut most of the weights in one second-order step, then the last ones slowly, under distillation."""
+"""``prune_model``: cut the weights in one second-order step, or the last of them slowly, and distil."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ from recipes.errors import InputError, require_counts, require_positive, require
 from recipes.models import Checkpoint, Model, for_inference, load_checkpoint
 from recipes.prune.curvature import measure_curvature
 from recipes.prune.gradual import METHODS, GradualPruning
-from recipes.prune.second_order import prune_second_order
+from recipes.prune.second_order import prune_second_order, saliency
 from recipes.prune.selection import SCOPES, encoder_density, encoder_layers
 from recipes.training import DistillationTrainer, Examples, training_arguments
-from recipes.training.running import require_empty, run, save_checkpoint
+from recipes.training.distillation import HIDDEN_WEIGHT
+from recipes.training.running import require_empty, run_trainer, save_checkpoint
 
 FLOOR = 0.05
+HEAD_START = 1.5  # a gradual method begins at this many times the final density
 
 
 def prune_model(
@@ -29,14 +31,14 @@ def prune_model(
     data: Data,
     density: float = 0.1,
     *,
-    method: str = "movement",
+    method: str = "second_order",
     start: float | None = None,
     scope: str = "global",
     floor: float = FLOOR,
     steps: int = 300,
     batch_size: int = 32,
     learning_rate: float = 1e-4,
-    hidden_weight: float = 1.0,
+    hidden_weight: float = HIDDEN_WEIGHT,
     calibration_tokens: int = 24_000,
     tokenizer: Any = None,
     max_length: int | None = None,
@@ -45,13 +47,14 @@ def prune_model(
 ) -> Checkpoint:
     """A copy of a fine-tuned model with ``density`` of its encoder's weights left, and zeros for the rest.
 
-    The second-order step cuts to the density ``start``, from ``calibration_tokens`` of the ``train`` split. Then
-    ``steps`` of distillation from the given model follow, in which ``method`` takes it on to ``density``. By default
-    ``start`` is ``density``, and training only refits. ``start=1`` is the method alone, as in its paper, and
-    ``steps=0`` the second-order step alone. No label is read. ``out``, a new or empty folder, receives the result.
+    "second_order" cuts straight to ``density``, guided by ``calibration_tokens`` of the ``train`` split, and then
+    trains what is left for ``steps`` to imitate the given model. With "magnitude" or "movement" it cuts only to
+    ``start``, and that method does the rest during the training; ``start=1`` is the method alone, as in its paper.
+    No label is read. ``out``, a new or empty folder, receives the result.
     """
-    start = density if start is None else start
     _check(density, start, method, scope, floor, steps, hidden_weight)
+    gradual = method in METHODS
+    start = start or (min(1.0, HEAD_START * density) if gradual else density)
     require_counts(batch_size=batch_size, calibration_tokens=calibration_tokens, max_length=max_length)
     require_positive(learning_rate=learning_rate)
     require_seed(seed)
@@ -66,15 +69,25 @@ def prune_model(
     rows = sample_rows(splits["train"], max(steps * batch_size, calibration_tokens // 2), seed)
     examples = Examples.of(dense, rows, max_length)
     student = copy.deepcopy(dense.model).to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    saliency = None
+    scores = None
     if start < 1:
         curvature = measure_curvature(student, examples.sample(calibration_tokens, seed), examples.outputs, seed)
-        saliency = prune_second_order(student, curvature, start, scope=scope, floor=floor)
+        prune_second_order(student, curvature, start, scope=scope, floor=floor)
+        scores = saliency(student, curvature)
         del curvature
     if steps:
-        pruning = GradualPruning(student, density, method=method, scope=scope, floor=floor, saliency=saliency)
-        settings = {"learning_rate": learning_rate, "hidden_weight": hidden_weight, "batch_size": batch_size}
-        student = distil(pruning, dense.model, examples, steps, seed=seed, **settings)  # type: ignore[arg-type]
+        kind = method if gradual else "magnitude"  # which has nothing left to choose
+        pruning = GradualPruning(student, density, method=kind, scope=scope, floor=floor, saliency=scores)
+        student = distil(
+            pruning,
+            dense.model,
+            examples,
+            steps,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            hidden_weight=hidden_weight,
+            seed=seed,
+        )
     if not all(layer.weight.isfinite().all() for layer in encoder_layers(student).values()):
         raise InputError(f"Pruning ended in weights that are not finite. Check {dense.name}, or lower learning_rate.")
     pruned = Checkpoint(f"{dense.name}, pruned to {density * 100:g}%", for_inference(student), dense.tokenizer)
@@ -91,7 +104,7 @@ def distil(
     *,
     batch_size: int = 32,
     learning_rate: float = 1e-4,
-    hidden_weight: float = 1.0,
+    hidden_weight: float = HIDDEN_WEIGHT,
     seed: int = 0,
 ) -> Any:
     """Train and prune ``pruning.model`` towards ``teacher``, and return it. Embeddings stay as they are."""
@@ -115,23 +128,27 @@ def distil(
             outputs=examples.outputs,
             hidden_weight=hidden_weight,
         )
-        return run(trainer, "Distilling").requires_grad_()
+        return run_trainer(trainer, "Distilling").requires_grad_()
 
 
-def _check(density: float, start: float, method: str, scope: str, floor: float, steps: int, hidden: float) -> None:
+def _check(
+    density: float, start: float | None, method: str, scope: str, floor: float, steps: int, hidden: float
+) -> None:
     if not isinstance(density, Real) or not 0 < density < 1:
         raise InputError(f"density={density!r} is outside (0, 1). It is the share that stays: for 6%, pass 0.06.")
-    if not isinstance(start, Real) or not density <= start <= 1:
-        raise InputError(f"start={start!r} is outside [{density}, 1]. Training can only lower the density from there.")
-    if method not in METHODS:
-        raise unknown("method", method, METHODS)
+    if method not in ("second_order", *METHODS):
+        raise unknown("method", method, ("second_order", *METHODS))
+    if start is not None and method not in METHODS:
+        raise InputError(f"start is where a gradual method begins. Leave it out, or pass a method from {METHODS}.")
+    if start is not None and not (isinstance(start, Real) and density < start <= 1):
+        raise InputError(f"start={start!r} is outside ({density}, 1]. Training can only lower the density from there.")
     if scope not in SCOPES:
         raise unknown("scope", scope, SCOPES)
     if not isinstance(floor, Real) or not 0 <= floor <= 1:
         raise InputError(f"floor={floor!r} is outside [0, 1]. Each matrix keeps at least floor * density of its own.")
     if not isinstance(steps, Integral) or steps < 0:
         raise InputError(f"steps={steps!r} is not a count; pass a whole number, or 0 for no training.")
-    if not steps and start != density:
-        raise InputError(f"With steps=0 nothing takes the density from start={start} to {density}. Leave start out.")
+    if not steps and method in METHODS:
+        raise InputError(f"{method} pruning happens during training. Pass steps above 0, or method='second_order'.")
     if not isinstance(hidden, Real) or not 0 <= hidden < float("inf"):
         raise InputError(f"hidden_weight={hidden!r} is out of range; pass a number from 0 up.")

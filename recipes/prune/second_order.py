@@ -59,8 +59,8 @@ def prune_second_order(
     scope: str = "global",
     floor: float = 0.0,
     rounds: int = ROUNDS,
-) -> dict[str, Tensor]:
-    """Prune and refit ``model``, which is changed. Returns each weight's saliency, by layer name."""
+) -> None:
+    """Prune and refit ``model``, which is changed."""
     linears = encoder_layers(model)
     layers = {name: _Layer(linear, curvature[name]) for name, linear in linears.items()}
     falling = max(1, round(_FALLING * rounds))
@@ -79,4 +79,12 @@ def prune_second_order(
         if linear.bias is not None:
             linear.bias += (linear.weight - weight) @ curvature[name].mean  # the mean output stays where it was
         linear.weight.copy_(weight)
-    return {name: layer.z.abs() for name, layer in layers.items()}
+
+
+def saliency(model: nn.Module, curvature: Mapping[str, Curvature]) -> dict[str, Tensor]:
+    """By layer name, the root of the loss from removing each weight with no refit, not even of the bias."""
+    scores = {}
+    for name, layer in encoder_layers(model).items():
+        g, h, mean = curvature[name]
+        scores[name] = layer.weight.detach().abs() * torch.outer(g.units, h.units.hypot(mean))
+    return scores

@@ -3,6 +3,6 @@
 from recipes.training.distillation import DistillationTrainer
 from recipes.training.examples import Examples
 from recipes.training.finetune import fine_tune
-from recipes.training.running import training_arguments
+from recipes.training.running import run_trainer, training_arguments
 
-__all__ = ["DistillationTrainer", "Examples", "fine_tune", "training_arguments"]
+__all__ = ["DistillationTrainer", "Examples", "fine_tune", "run_trainer", "training_arguments"]

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 TEMPERATURE = 2.0
+HIDDEN_WEIGHT = 5.0
 
 
 def task_logits(outputs: Mapping[str, Tensor], names: Sequence[str], attention_mask: Tensor) -> list[Tensor]:
@@ -46,7 +47,12 @@ class DistillationTrainer(transformers.Trainer):
     """
 
     def __init__(
-        self, *args: Any, teacher: Any, outputs: Sequence[str] = ("logits",), hidden_weight: float = 1.0, **kwargs: Any
+        self,
+        *args: Any,
+        teacher: Any,
+        outputs: Sequence[str] = ("logits",),
+        hidden_weight: float = HIDDEN_WEIGHT,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.teacher, self.outputs, self.hidden_weight = teacher, outputs, hidden_weight

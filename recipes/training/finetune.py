@@ -20,7 +20,7 @@ from recipes.errors import InputError, require_counts, require_positive, require
 from recipes.models import Checkpoint, Model, load_checkpoint
 from recipes.models.checkpoint import quiet_transformers, token_limit
 from recipes.tasks import Classification, find_task
-from recipes.training.running import require_empty, run, save_checkpoint, training_arguments
+from recipes.training.running import require_empty, run_trainer, save_checkpoint, training_arguments
 
 
 def fine_tune(
@@ -67,7 +67,7 @@ def fine_tune(
             seed=seed,
         )
         trainer = transformers.Trainer(start.model, arguments, train_dataset=encoded, processing_class=start.tokenizer)
-        tuned = Checkpoint(f"{start.name}, fine-tuned", run(trainer, "Fine-tuning"), start.tokenizer)
+        tuned = Checkpoint(f"{start.name}, fine-tuned", run_trainer(trainer, "Fine-tuning"), start.tokenizer)
     if out is not None:
         save_checkpoint(tuned, Path(out))
     return tuned

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from recipes.models import Checkpoint, for_inference
 from recipes.models.checkpoint import quiet_transformers
 
 
-def training_arguments(folder: str, **overrides: Any) -> transformers.TrainingArguments:
+def training_arguments(folder: str | os.PathLike[str], **overrides: Any) -> transformers.TrainingArguments:
     """Trainer's settings for this machine: a GPU if there is one, and bfloat16 only where the hardware has it."""
     gpu = torch.accelerator.is_available()
     if torch.cuda.is_available():
@@ -32,10 +33,10 @@ def training_arguments(folder: str, **overrides: Any) -> transformers.TrainingAr
         "report_to": "none",
         "disable_tqdm": True,
     }
-    return transformers.TrainingArguments(folder, **settings | overrides)
+    return transformers.TrainingArguments(os.fspath(folder), **settings | overrides)
 
 
-def run(trainer: transformers.Trainer, what: str) -> Any:
+def run_trainer(trainer: transformers.Trainer, what: str) -> Any:
     """Train under a progress bar, and return the model in float32, on the CPU and in eval mode."""
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.add_callback(_Bar(what))
