@@ -57,7 +57,7 @@ def test_a_model_with_nothing_to_prune_or_with_tied_matrices_is_refused():
 
 @given(st.integers(1, 20), st.integers(1, 20), st.sampled_from([1, 63, 64, 300]), st.sampled_from([0, 0.05, 0.2, 0.9]))
 def test_a_masked_layer_has_the_gradients_of_the_paper(outputs, inputs, tokens, density):
-    """Sanh et al.: dL/dW = dL/dW' * M and dL/dS = dL/dW' * W, with W' = W * M. Low densities take the sparse product."""
+    """Sanh et al.: dL/dW = dL/dW' * M and dL/dS = dL/dW' * W, with W' = W * M. Few entries take the sparse product."""
     torch.manual_seed(tokens)
     plain = nn.Linear(inputs, outputs)
     plain.weight.data *= torch.rand(outputs, inputs) < density

@@ -5,7 +5,6 @@ import pytest
 import torch
 from tiny import make_batch, make_model
 
-import recipes
 from recipes import InputError, machine
 from recipes.measure import Predictor
 from recipes.models import load_checkpoint
@@ -112,11 +111,16 @@ def test_other_families_and_tasks(kind, head, changes, tokenizer, sample):
     assert type(pruned) is type(model) and encoder_density(pruned) == pytest.approx(0.2, abs=1e-3)
 
 
-def test_training_in_bfloat16_gives_a_float32_model(trained, monkeypatch):
-    monkeypatch.setattr(machine, "cpu_features", lambda: ["avx512_bf16"])
-    pruned = prune_model(trained, "sample", 0.1, method="movement", **QUICK)
-    assert encoder_density(pruned.model) == pytest.approx(0.1, abs=1e-3)
-    assert recipes.evaluate(pruned, "sample").rows[0].metrics["accuracy"] > 0.9
+def test_training_in_bfloat16_gives_a_float32_model_close_to_that_of_float32_training(trained, sample, monkeypatch):
+    pruned = []
+    for features in ([], ["avx512_bf16"]):
+        monkeypatch.setattr(machine, "cpu_features", features.copy)
+        pruned.append(prune_model(trained, sample, 0.1, method="movement", **QUICK))
+    full, half = pruned
+    assert {p.dtype for p in half.model.parameters()} == {torch.float32}
+    assert half.model.config._attn_implementation == "sdpa"
+    assert encoder_density(half.model) == pytest.approx(0.1, abs=1e-3)
+    assert 0 < logit_error(full, half.model, sample["validation"]) < 0.05
 
 
 def test_the_distillation_losses_by_hand():

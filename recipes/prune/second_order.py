@@ -77,7 +77,7 @@ def prune_second_order(
     for name, layer in layers.items():
         linear, weight = linears[name], layer.z / torch.outer(layer.g.units, layer.h.units)
         if linear.bias is not None:
-            linear.bias += (linear.weight - weight) @ curvature[name].mean  # the mean output stays where it was
+            linear.bias.add_((linear.weight - weight) @ curvature[name].mean)  # the mean output stays where it was
         linear.weight.copy_(weight)
 
 

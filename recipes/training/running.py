@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +42,7 @@ def run_trainer(trainer: transformers.Trainer, what: str) -> Any:
     """Train under a progress bar, and return the model in float32, on the CPU and in eval mode."""
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.add_callback(_Bar(what))
-    with quiet_transformers():
+    with quiet_transformers(), _quickest_attention(trainer):
         trainer.train()
     model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
     vars(model).pop("forward", None)  # unwrapping mixed precision leaves one that lacks transformers' own decorators
@@ -57,6 +59,21 @@ def save_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
     with files.staging(out) as staged, quiet_transformers():
         checkpoint.model.save_pretrained(staged)
         checkpoint.tokenizer.save_pretrained(staged)
+
+
+@contextmanager
+def _quickest_attention(trainer: transformers.Trainer) -> Iterator[None]:
+    """On a CPU, the fused kernel's backward pass in bfloat16 is several times slower than the plain products'."""
+    model = trainer.model
+    fused = getattr(getattr(model, "config", None), "_attn_implementation", None) == "sdpa"
+    if not (fused and trainer.args.bf16 and trainer.args.use_cpu):
+        yield
+        return
+    model.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        model.set_attn_implementation("sdpa")
 
 
 class _Bar(transformers.TrainerCallback):
