@@ -27,17 +27,18 @@ print(time.perf_counter() - start)
 
 def run_command(*arguments: object) -> dict[str, float]:
     """One ``recipes`` command, from start to exit."""
-    seconds, peak, _ = _watch("-m", "recipes", *arguments)
+    seconds, peak, _ = watch("-m", "recipes", *arguments)
     return {"seconds": seconds, "peak GB": peak}
 
 
 def run_scoring(model: Path, repeats: int, threads: int) -> dict[str, float]:
     """Scoring SST-2's validation rows, repeated."""
-    _, peak, printed = _watch("-c", _SCORE, model, repeats, threads)
+    _, peak, printed = watch("-c", _SCORE, model, repeats, threads)
     return {"seconds": float(printed), "peak GB": peak}
 
 
-def _watch(*arguments: object) -> tuple[float, float, str]:
+def watch(*arguments: object) -> tuple[float, float, str]:
+    """Python with these arguments: its seconds, its peak GB, and what it printed."""
     done = subprocess.run([sys.executable, "-c", _WATCH, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
