@@ -4,14 +4,17 @@ import copy
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import LAYERS, make_model
 from torch import nn
 
+import recipes
 from recipes import InputError
 from recipes.prune import GradualPruning, cubic_density, encoder_density, encoder_layers, keep_top
 from recipes.prune.gradual import MaskedLinear
+from recipes.training import training_arguments
 
 SCORES = {"loud": torch.tensor([[9.0, 8.0], [7.0, 6.0]]), "quiet": torch.tensor([[1.0, 4.0], [3.0, 2.0]])}
 
@@ -94,3 +97,39 @@ def test_what_is_left_is_an_ordinary_model_with_plain_zeros():
     GradualPruning(model, 0.25, method="magnitude").finish()
     assert set(model.state_dict()) == names and encoder_density(model) == 0.25
     assert not any(layer.weight[layer.weight == 0].signbit().any() for layer in encoder_layers(model).values())
+
+
+@pytest.mark.parametrize("wrong", [{"density": 6}, {"density": 0}, {"scope": "per_layer"}, {"floor": 2}])
+def test_a_wrong_target_is_refused_before_the_model_is_changed(wrong):
+    model = make_model("bert")
+    with pytest.raises(InputError, match=next(iter(wrong))):
+        GradualPruning(model, **{"density": 0.1} | wrong)
+    assert encoder_density(model) == 1
+
+
+def test_frozen_layers_stay_frozen_in_any_float_type():
+    model = make_model("bert").bfloat16()
+    model.bert.encoder.layer[0].requires_grad_(False)
+    before = {name: p.requires_grad for name, p in model.named_parameters()}
+    pruning = GradualPruning(model, 0.25, method="magnitude")
+    assert not any(p.requires_grad for p in model.bert.encoder.layer[0].parameters())
+    pruning.finish()
+    assert {name: p.requires_grad for name, p in model.named_parameters()} == before
+
+
+def test_a_model_is_not_saved_halfway(tmp_path):
+    model = make_model("bert")
+    GradualPruning(model, 0.25)
+    with pytest.raises(InputError, match=r"still being pruned.*finish\(\)"):
+        recipes.save(model, tmp_path / "model.h5")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [({"load_best_model_at_end": True}, "Turn it off"), ({}, "optimizers=")]
+)
+def test_trainer_settings_that_would_quietly_undo_the_method_are_refused(settings, cause, tmp_path):
+    model, rows = make_model("bert"), [{"input_ids": [5, 6], "labels": 0}]
+    pruning = GradualPruning(model, 0.25)
+    trainer = transformers.Trainer(model, training_arguments(tmp_path, **settings), None, rows, callbacks=[pruning])
+    with pytest.raises(InputError, match=cause):
+        trainer.train()

@@ -157,3 +157,9 @@ def test_a_full_folder_or_a_model_that_is_sparser_already_is_refused(trained, mo
         prune_model(trained, "sample", out=trained)
     with pytest.raises(InputError, match=r"5\.0% of its encoder left already"):
         prune_model(by_magnitude(model, 0.05), "sample", 0.1, tokenizer=tokenizer)
+
+
+def test_labels_of_another_task_and_a_config_that_returns_tuples_do_no_harm(tokenizer, sample):
+    model = make_model("bert", id2label={0: "ham", 1: "spam", 2: "other"}, return_dict=False)
+    pruned = prune_model(model, sample, 0.2, tokenizer=tokenizer, **QUICK).model
+    assert encoder_density(pruned) == pytest.approx(0.2, abs=1e-3)

@@ -349,3 +349,28 @@ def test_the_same_model_gives_the_same_bytes_in_a_folder_that_is_made_for_it(tmp
     assert first.read_bytes() == second.read_bytes()
     with pytest.raises(InputError, match="is a folder"):
         recipes.save(make_model("bert"), first.parent)
+
+
+@pytest.mark.parametrize("setting", [{"num_attention_heads": 1}, {"hidden_act": "tanh"}, {"layer_norm_eps": 0.1}])
+def test_a_model_with_the_same_shapes_that_computes_otherwise_is_refused(path, setting):
+    recipes.save(make_model("bert"), path)
+    with pytest.raises(InputError, match=rf"model\.h5.*saved with {next(iter(setting))}="):
+        recipes.load(path, into=make_model("bert", **setting))
+
+
+def test_the_classes_are_named_by_the_file_and_dropout_may_differ(path):
+    model = make_model("bert", id2label={0: "ham", 1: "spam"})
+    other = make_model("bert", id2label={0: "spam", 1: "ham"}, hidden_dropout_prob=0.3)
+    loaded = recipes.load(recipes.save(model, path), into=Checkpoint("other", other, None))
+    assert loaded.config.id2label == {0: "ham", 1: "spam"} and other.config.id2label == {0: "spam", 1: "ham"}
+    assert_same(loaded, model)
+
+
+def test_arguments_in_the_wrong_place_are_named(path):
+    model = nn.Linear(2, 2)
+    with pytest.raises(InputError, match="model is a str"):
+        recipes.save("model.h5", model)
+    with pytest.raises(InputError, match="codec='csr'"):
+        recipes.save(model, path, "csr")
+    with pytest.raises(InputError, match="it is a folder"):
+        recipes.load(path.parent)

@@ -89,7 +89,7 @@ def measure_curvature(
             hooks.enter_context(layer.register_forward_hook(record(name)))
         for batch in batches:
             inputs = {name: value.to(model.device) for name, value in batch.items()}
-            heads = task_logits(model(**inputs), outputs, inputs["attention_mask"])
+            heads = task_logits(model(**inputs, return_dict=True), outputs, inputs["attention_mask"])
             probe = torch.stack([(z * _direction(z.detach(), generator)).sum() for z in heads]).sum()
             gradients = torch.autograd.grad(probe, [y for *_, y in calls], materialize_grads=True)
             by_row = [g.ndim == 3 and len(g) == len(heads[0]) for g in gradients]

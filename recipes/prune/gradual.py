@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recipes.errors import InputError, unknown
-from recipes.prune.selection import cubic_density, encoder_layers, keep_top
+from recipes.prune.selection import check_target, cubic_density, encoder_layers, keep_top
 from recipes.prune.sparse_product import Pattern, SparseProduct
 
 METHODS = ("magnitude", "movement")
@@ -33,13 +33,14 @@ class MaskedLinear(nn.Module):
 
     keep: Tensor
     positions: Tensor
+    why_unsavable = "it is still being pruned. Call the GradualPruning's finish(), or put it among Trainer's callbacks."
 
     def __init__(self, layer: nn.Linear, saliency: Tensor | None = None) -> None:
         """With ``saliency``, one for each weight, scores are learned and start at its logarithm."""
         super().__init__()
         present = layer.weight != 0
         self.shape, self.bias = layer.weight.shape, layer.bias
-        self.values = nn.Parameter(layer.weight.detach()[present])
+        self.values = nn.Parameter(layer.weight.detach()[present], layer.weight.requires_grad)
         self.scores = None if saliency is None else nn.Parameter(saliency[present].clamp(min=1e-30).log())
         self.register_buffer("positions", present.flatten().nonzero()[:, 0])
         self.register_buffer("keep", torch.ones_like(self.values))
@@ -66,7 +67,8 @@ class MaskedLinear(nn.Module):
 
     def as_linear(self) -> nn.Linear:
         layer = nn.Linear(self.shape[1], self.shape[0], bias=False, device="meta")
-        layer.weight, layer.bias = nn.Parameter(self.weight.detach() + 0.0), self.bias  # + 0.0 turns -0.0 into 0.0
+        layer.weight = nn.Parameter(self.weight.detach() + 0.0, self.values.requires_grad)  # + 0.0 makes -0.0 plain 0.0
+        layer.bias = self.bias
         return layer
 
 
@@ -91,6 +93,7 @@ class GradualPruning(transformers.TrainerCallback):
 
         The density falls between the two shares of the training in ``ramp``. Equal scores need a late one.
         """
+        check_target(density, scope, floor)
         if not 0 <= ramp[0] < ramp[1] <= 1:
             raise InputError(f"ramp={ramp!r} is not two rising shares of the training, such as (0.1, 0.7).")
         if method not in METHODS:
@@ -132,6 +135,17 @@ class GradualPruning(transformers.TrainerCallback):
         self.advance(1)
         for name, layer in self.layers.items():
             self.model.set_submodule(name, layer.as_linear())
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.load_best_model_at_end:
+            raise InputError("load_best_model_at_end would bring back a model from before the pruning. Turn it off.")
+        scores = {id(scores) for scores in self.scores()}
+        groups = [{id(parameter) for parameter in group["params"]} for group in kwargs["optimizer"].param_groups]
+        if any(group & scores and group - scores for group in groups):
+            raise InputError(
+                "At the weights' learning rate, movement's scores would hardly move. "
+                "Give Trainer optimizers=(pruning.optimizer(learning_rate), None)."
+            )
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         progress = (state.global_step / state.max_steps - self.ramp[0]) / (self.ramp[1] - self.ramp[0])

@@ -13,11 +13,11 @@ import torch
 
 from recipes.data import Data, load_data, sample_rows
 from recipes.errors import InputError, require_counts, require_positive, require_seed, unknown
-from recipes.models import Checkpoint, Model, for_inference, load_checkpoint
+from recipes.models import Checkpoint, Model, answers_questions, for_inference, load_checkpoint
 from recipes.prune.curvature import measure_curvature
 from recipes.prune.gradual import METHODS, GradualPruning
 from recipes.prune.second_order import prune_second_order, saliency
-from recipes.prune.selection import SCOPES, encoder_density, encoder_layers
+from recipes.prune.selection import check_target, encoder_density, encoder_layers
 from recipes.training import DistillationTrainer, Examples, training_arguments
 from recipes.training.distillation import HIDDEN_WEIGHT
 from recipes.training.running import require_empty, run_trainer, save_checkpoint
@@ -36,7 +36,7 @@ def prune_model(
     scope: str = "global",
     floor: float = FLOOR,
     steps: int = 300,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     learning_rate: float = 1e-4,
     hidden_weight: float = HIDDEN_WEIGHT,
     calibration_tokens: int = 24_000,
@@ -52,7 +52,8 @@ def prune_model(
     ``start``, and that method does the rest during the training; ``start=1`` is the method alone, as in its paper.
     No label is read. ``out``, a new or empty folder, receives the result.
     """
-    _check(density, start, method, scope, floor, steps, hidden_weight)
+    check_target(density, scope, floor)
+    _check(density, start, method, steps, hidden_weight)
     gradual = method in METHODS
     start = start or (min(1.0, HEAD_START * density) if gradual else density)
     require_counts(batch_size=batch_size, calibration_tokens=calibration_tokens, max_length=max_length)
@@ -64,6 +65,7 @@ def prune_model(
     if "train" not in splits:
         raise InputError("Pruning learns from a 'train' split, and the data has none. Pass the rows to learn from.")
     dense = load_checkpoint(model, tokenizer)
+    batch_size = batch_size or (6 if answers_questions(dense.model) else 32)  # about a thousand tokens
     if (found := encoder_density(dense.model)) <= density:
         raise InputError(f"{dense.name} has {found:.1%} of its encoder left already. Pass a lower density, or save it.")
     rows = sample_rows(splits["train"], max(steps * batch_size, calibration_tokens // 2), seed)
@@ -131,21 +133,13 @@ def distil(
         return run_trainer(trainer, "Distilling").requires_grad_()
 
 
-def _check(
-    density: float, start: float | None, method: str, scope: str, floor: float, steps: int, hidden: float
-) -> None:
-    if not isinstance(density, Real) or not 0 < density < 1:
-        raise InputError(f"density={density!r} is outside (0, 1). It is the share that stays: for 6%, pass 0.06.")
+def _check(density: float, start: float | None, method: str, steps: int, hidden: float) -> None:
     if method not in ("second_order", *METHODS):
         raise unknown("method", method, ("second_order", *METHODS))
     if start is not None and method not in METHODS:
         raise InputError(f"start is where a gradual method begins. Leave it out, or pass a method from {METHODS}.")
     if start is not None and not (isinstance(start, Real) and density < start <= 1):
         raise InputError(f"start={start!r} is outside ({density}, 1]. Training can only lower the density from there.")
-    if scope not in SCOPES:
-        raise unknown("scope", scope, SCOPES)
-    if not isinstance(floor, Real) or not 0 <= floor <= 1:
-        raise InputError(f"floor={floor!r} is outside [0, 1]. Each matrix keeps at least floor * density of its own.")
     if not isinstance(steps, Integral) or steps < 0:
         raise InputError(f"steps={steps!r} is not a count; pass a whole number, or 0 for no training.")
     if not steps and method in METHODS:

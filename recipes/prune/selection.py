@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from numbers import Real
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recipes.errors import InputError
+from recipes.errors import InputError, unknown
 
 SCOPES = ("global", "layer")
 
@@ -33,6 +34,15 @@ def encoder_density(model: nn.Module) -> float:
     """The share of the encoder's weights that are not zero."""
     weights = [layer.weight for layer in encoder_layers(model).values()]
     return sum(int(weight.count_nonzero()) for weight in weights) / sum(weight.numel() for weight in weights)
+
+
+def check_target(density: float, scope: str, floor: float) -> None:
+    if not isinstance(density, Real) or not 0 < density < 1:
+        raise InputError(f"density={density!r} is outside (0, 1). It is the share that stays: for 6%, pass 0.06.")
+    if scope not in SCOPES:
+        raise unknown("scope", scope, SCOPES)
+    if not isinstance(floor, Real) or not 0 <= floor <= 1:
+        raise InputError(f"floor={floor!r} is outside [0, 1]. Each matrix keeps at least floor * density of its own.")
 
 
 def cubic_density(progress: float, start: float, end: float) -> float:
@@ -69,7 +79,7 @@ def _top(scores: Tensor, count: int) -> Tensor:
     """True at exactly ``count`` scores, or at all if there are fewer. Among equals, the first stay."""
     if not 0 < count < scores.numel():
         return torch.full_like(scores, count > 0, dtype=torch.bool)
-    values = scores.detach().cpu().numpy().ravel()
+    values = scores.detach().float().cpu().numpy().ravel()
     threshold = np.partition(values, -count)[-count]  # several times faster than torch.topk or torch.kthvalue
     keep = values > threshold
     keep[np.flatnonzero(values == threshold)[: count - np.count_nonzero(keep)]] = True

@@ -6,6 +6,7 @@ A config from a file is not trusted: it chooses no code outside transformers, fe
 from __future__ import annotations
 
 import inspect
+import json
 import re
 import sys
 import threading
@@ -26,6 +27,10 @@ _FETCHES = re.compile(r"get_kernel\(|lazy_load_kernel\(|\btimm\b")
 _COUNTS = re.compile("layer|block|depth|stage|label|expert|head|group|repeat")  # settings that constructors loop over
 _MOST = 10_000
 _LABELS = ("id2label", "label2id")  # their keys are the user's data, not settings
+_NO_EFFECT = re.compile(  # on the outputs of a model in eval mode
+    r"drop|initializer|label|version|dtype|task|cache|chunk|checkpointing|^output_|^tie_|^(architectures|problem_type"
+    r"|return_dict|torchscript|tokenizer_class)$"
+)
 
 
 def record(model: Any) -> dict[str, Any]:
@@ -62,6 +67,19 @@ def build(architecture: dict[str, Any], tensors: int) -> nn.Module:
             return kind(config, **({} if architecture["pooler"] else {"add_pooling_layer": False}))
     except Exception as error:  # constructors raise anything
         raise InputError(f"its config makes no {kind.__name__} ({first_line(error)}). {_INTO}") from error
+
+
+def reconcile(architecture: dict[str, Any], config: Any) -> None:
+    """Refuse a config that would compute otherwise with the same tensors, and give it the file's class names."""
+    saved, own = architecture["config"], json.loads(config.to_json_string(use_diff=False))
+    for key in sorted(saved.keys() & own.keys()):
+        if saved[key] != own[key] and not _NO_EFFECT.search(key):
+            raise InputError(
+                f"it was saved with {key}={saved[key]!r}, and into has {own[key]!r}. Pass a model with the same config."
+            )
+    if names := saved.get("id2label"):
+        config.id2label = {int(index): name for index, name in names.items()}
+        config.label2id = {name: index for index, name in config.id2label.items()}
 
 
 def _model_class(name: str) -> Any:

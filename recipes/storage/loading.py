@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
+import transformers
 from torch import nn
 
 from recipes import progress
 from recipes.errors import InputError, first_line
+from recipes.models import Checkpoint
 from recipes.storage import architecture, container
 from recipes.storage.contents import MANIFEST, Contents, read_manifest
 from recipes.storage.filling import fill, state_of
@@ -42,12 +44,15 @@ def describe(path: str | os.PathLike[str]) -> list[TensorInfo]:
     return rows
 
 
-def load(path: str | os.PathLike[str], into: nn.Module | None = None, *, partial: bool = False) -> nn.Module:
+def load(
+    path: str | os.PathLike[str], into: nn.Module | Checkpoint | None = None, *, partial: bool = False
+) -> nn.Module:
     """A new model on the CPU in eval mode, from a file of ``save`` or of the notebook "Saving PruneBERT".
 
     ``into`` gives the architecture in place of the file's config. It is copied and never changed, so use the result.
     ``partial`` allows an encoder-only file: the embeddings and the pooler are copied from ``into``, with a warning.
     """
+    into = into.model if isinstance(into, Checkpoint) else into
     if not isinstance(into, nn.Module | None):
         raise InputError(f"into is a {type(into).__name__}. Pass a torch module like the one that was saved.")
     path = Path(path)
@@ -60,10 +65,12 @@ def load(path: str | os.PathLike[str], into: nn.Module | None = None, *, partial
         outside = outside_encoder(slots)
         kept = [name for name, slot in slots.items() if name in outside and name not in tensors and not slot.derived]
         require_fit({name: tensor.shape for name, tensor in tensors.items()}, slots, kept)
+        if into is not None and contents.architecture and isinstance(model, transformers.PreTrainedModel):
+            architecture.reconcile(contents.architecture, model.config)
         if kept and (into is None or not partial):
             raise InputError(
                 f"it lacks {listed(kept)}, as an encoder-only file does. "
-                "To take those from a model of yours, pass into=model, partial=True."
+                "To take those from a model of yours, call recipes.load with into=model, partial=True."
             )
         derived = [slot.tensor.nbytes for slot in slots.values() if slot.derived and slot.tensor.is_meta]
         container.require_room(sum(t.decoded_size for t in set(tensors.values())) + sum(derived), path.stat().st_size)
@@ -88,6 +95,8 @@ def _empty_model(contents: Contents, into: nn.Module | None) -> nn.Module:
 def _opened(path: Path) -> Iterator[Contents]:
     """Whatever goes wrong in the block becomes one error that names the file."""
     try:
+        if path.is_dir():
+            raise InputError(f"it is a folder. Pass the file that recipes.save wrote, such as {path / 'model.h5'}.")
         if not path.is_file():
             raise InputError("there is no such file. Pass the .h5 file that recipes.save wrote.")
         ours = container.verify(path)

@@ -51,9 +51,12 @@ def save(
     ``encoder_only`` leaves out the embeddings and the pooler. ``codec`` is the form for tensors with many zeros:
     "entropy" is the smallest, and "csr" is what SciPy reads.
     """
-    model, path = model.model if isinstance(model, Checkpoint) else model, Path(path)
+    model = model.model if isinstance(model, Checkpoint) else model
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}. Pass a loaded transformers model or any torch module.")
+    path = Path(path)
+    if int8 not in (True, False):
+        raise InputError(f"int8={int8!r} is not True or False. Name the other arguments, as in codec='csr'.")
     if codec not in forms.CODECS:
         raise unknown("codec", codec, forms.CODECS)
     if embeddings not in (None, "int8", "float16"):
@@ -87,6 +90,8 @@ def _require_tensors(model: nn.Module) -> None:
         if slot.tensor.dtype not in forms.DTYPES.values() or slot.tensor.layout != torch.strided:
             raise InputError(f"{name} is {slot.tensor.dtype}, {slot.tensor.layout}. Make it a dense, real tensor.")
     for module in model.modules():
+        if why := getattr(module, "why_unsavable", None):
+            raise InputError(why)
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise InputError(f"a {type(module).__name__} has state that is not a tensor. Keep that in a buffer.")
 

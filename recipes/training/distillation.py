@@ -61,8 +61,8 @@ class DistillationTrainer(transformers.Trainer):
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
         mask, hidden = inputs["attention_mask"], self.hidden_weight > 0
         with torch.no_grad(), self.accelerator.autocast():
-            wanted = self.teacher(**inputs, output_hidden_states=hidden)
-        found = model.eval()(**inputs, output_hidden_states=hidden)
+            wanted = self.teacher(**inputs, output_hidden_states=hidden, return_dict=True)
+        found = model.eval()(**inputs, output_hidden_states=hidden, return_dict=True)
         pairs = zip(task_logits(found, self.outputs, mask), task_logits(wanted, self.outputs, mask), strict=True)
         loss = torch.stack([logit_loss(*pair) for pair in pairs]).mean()
         if hidden:  # the first hidden state is the embeddings'

@@ -29,6 +29,7 @@ class Examples:
     @progress.waiting("Tokenizing")
     def of(cls, checkpoint: Checkpoint, rows: datasets.Dataset, max_length: int | None = None) -> Examples:
         model, tokenizer = checkpoint.model, checkpoint.tokenizer
+        rows = rows.select_columns([name for name in rows.column_names if name != "label"])
         task = find_task(model.config, rows, answers=answers_questions(model))
         names, limit = input_names(model, tokenizer), task.token_limit(model.config, tokenizer, max_length)
         wanted = {"return_attention_mask": True, "return_token_type_ids": "token_type_ids" in names}
