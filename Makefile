@@ -3,9 +3,14 @@ PYTHON ?= python3
 # On Linux, PyPI's torch brings several GB of CUDA libraries. For the CPU build:
 #   make setup TORCH_INDEX=https://download.pytorch.org/whl/cpu
 TORCH_INDEX ?=
+# The INC environment needs Python 3.11 or 3.12. The first of these that is one of them is used.
+PYTHON_INC ?= $(PYTHON) python3.12 python3.11
 
 BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/python" -m pip install --quiet --constraint requirements.lock
+INC := $(CURDIR)/.venv-inc/bin
+INC_PIP := "$(INC)/python" -m pip install --quiet --no-warn-conflicts --constraint requirements-inc.lock
+INC_KERNEL := .venv/share/jupyter/kernels/recipes-inc/kernel.json
 export PATH := $(BIN):$(PATH)
 
 ifneq ($(wildcard ../shared/data),)
@@ -14,7 +19,7 @@ endif
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo lab lint check test notebooks benchmarks lock
+.PHONY: setup setup-inc demo lab lint check test notebooks benchmarks lock
 
 setup: .venv/installed
 
@@ -28,6 +33,25 @@ setup: .venv/installed
 
 .venv/installed-bench: .venv/installed
 	$(PIP) --editable '.[bench]'
+	touch $@
+
+setup-inc: $(INC_KERNEL)
+
+.venv-inc/installed: requirements-inc.in requirements-inc.lock
+	@for python in $(PYTHON_INC); do \
+		test -x .venv-inc/bin/python && break; \
+		$$python -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null && $$python -m venv .venv-inc; \
+	done; \
+	test -x .venv-inc/bin/python || { echo "Intel Neural Compressor needs numpy 1.26, which has no build for Python 3.13. Install Python 3.11 or 3.12, and run make with PYTHON_INC=/path/to/it." >&2; exit 1; }
+	$(INC_PIP) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) "$$(grep '^torch==' requirements-inc.lock)"
+	$(INC_PIP) --requirement requirements-inc.in
+	$(INC_PIP) --no-deps --editable .
+	touch $@
+
+# The kernel is registered inside .venv, where JupyterLab and papermill look, and not in the user's home.
+$(INC_KERNEL): .venv/installed .venv-inc/installed
+	"$(INC)/python" -m ipykernel install --prefix .venv --name recipes-inc --display-name "Python (INC)" \
+		--env ORT_DISABLE_TELEMETRY 1 --env HF_HUB_DISABLE_TELEMETRY 1
 	touch $@
 
 demo: setup
@@ -45,16 +69,19 @@ lint: setup
 check: lint
 	"$(BIN)/pytest" -m "not slow"
 
-test: lint
+test: lint setup-inc
 	"$(BIN)/pytest"
+	"$(INC)/pytest" tests/inc
 
-notebooks: setup
+notebooks: setup-inc
 	"$(BIN)/python" scripts/refresh_notebooks.py notebooks/[0-9]*.ipynb
 
-benchmarks: .venv/installed-bench
+benchmarks: .venv/installed-bench setup-inc
 	"$(BIN)/python" scripts/refresh_notebooks.py notebooks/benchmarks/*.ipynb
 
 # Needs uv. Versions already in the lock are kept; add UPGRADE=--upgrade to move them.
 lock:
 	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-header --no-annotate \
 		--quiet $(UPGRADE) --output-file requirements.lock
+	uv pip compile requirements-inc.in --universal --python-version 3.11 --no-header --no-annotate \
+		--quiet $(UPGRADE) --output-file requirements-inc.lock

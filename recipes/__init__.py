@@ -12,7 +12,7 @@ from recipes.errors import AccuracyWarning, InputError
 
 if TYPE_CHECKING:
     from recipes.data import load_data
-    from recipes.goals import compress
+    from recipes.goals import compress, train_quantized
     from recipes.measure import Report, evaluate
     from recipes.runtime import export_onnx
     from recipes.storage import load, save
@@ -30,6 +30,7 @@ __all__ = [
     "load",
     "load_data",
     "save",
+    "train_quantized",
 ]
 
 _HOMES = {
@@ -41,6 +42,7 @@ _HOMES = {
     "load": "storage",
     "load_data": "data",
     "save": "storage",
+    "train_quantized": "goals",
 }
 
 

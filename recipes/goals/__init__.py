@@ -1,5 +1,6 @@
-"""``recipes.compress``, and the short sequence of calls behind each of its goals."""
+"""The calls that go from a model to an ``out`` folder, each a short sequence of steps."""
 
 from recipes.goals.pipeline import GOALS, compress
+from recipes.goals.qat import train_quantized
 
-__all__ = ["GOALS", "compress"]
+__all__ = ["GOALS", "compress", "train_quantized"]

@@ -35,16 +35,16 @@ def save_companions(folder: Path, config: Any, tokenizer: Any, inputs: Sequence[
     tokenizer.save_pretrained(folder)
 
 
-def require_room(out: Path, draft: Path | None = None) -> None:
+def require_room(out: Path, draft: Path | None = None, others: Sequence[str] = ()) -> None:
     """Refuse an ``out`` that can't be written, or where one of our names is taken by a file that isn't ours."""
     files.require_writable(out)
-    wanted = {*_ALWAYS, *(path.name for path in (draft.iterdir() if draft else ()))}
+    wanted = {*_ALWAYS, *others, *(path.name for path in (draft.iterdir() if draft else ()))}
     ours = _our_files(_previous(out))
     if taken := sorted(
         name for name in wanted if (out / name).is_dir() or ((out / name).exists() and name not in ours)
     ):
         raise InputError(
-            f"{out} already holds {', '.join(taken)}, which compress did not write and will not replace. "
+            f"{out} already holds {', '.join(taken)}, which recipes did not write and will not replace. "
             "Pass a new folder as out."
         )
 

@@ -77,7 +77,7 @@ def compress(
     output.require_room(out)
     tuning, held_out, how = held_out_split(load_data(data), None if eval_data is None else load_data(eval_data), seed)
     wanted = sample_rows(held_out, eval_rows, seed)
-    checkpoint = _float_checkpoint(model, tokenizer, label_names)
+    checkpoint = float_checkpoint(model, tokenizer, label_names)
     original = Predictor.of(checkpoint, held_out, max_length=max_length, threads=threads)
     config, threads = checkpoint.model.config, original.backend.threads
     settings = {"goal": goal, "length": original.max_length, "batch": [batch_size, batch_invariant], "seed": seed}
@@ -141,13 +141,14 @@ def compress(
     return report
 
 
-def _float_checkpoint(model: Model, tokenizer: Any, label_names: Sequence[str] | None) -> Checkpoint:
+def float_checkpoint(model: Model, tokenizer: Any, label_names: Sequence[str] | None) -> Checkpoint:
     """The checkpoint, with ``label_names`` in its config so that they reach ``out``."""
     checkpoint = load_checkpoint(model, tokenizer)
     if answers_questions(checkpoint.model):
         raise InputError(
             f"{checkpoint.name} is a {type(checkpoint.model).__name__}, and compress takes only classifiers and "
-            "regressors. recipes.export_onnx(model, path, int8=True) converts it, and recipes.evaluate measures that."
+            "regressors, as does train_quantized. recipes.export_onnx(model, path, int8=True) converts it, and "
+            "recipes.evaluate measures that."
         )
     if computes_in_int8(checkpoint.model):
         raise InputError(

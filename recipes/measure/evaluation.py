@@ -95,7 +95,8 @@ def _model_file(model: Model) -> Path | None:
     path = Path(model)
     if path.suffix.lower() in (".onnx", ".h5", ".hdf5") and not path.is_dir():
         return path
-    if any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin")):
+    from_inc = (path / "inc_config.json").is_file()  # weights that only INC's environment can open
+    if not from_inc and (any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin"))):
         return None
     return next((file for file in (path / "model.onnx", path / "model.h5") if file.is_file()), None)
 

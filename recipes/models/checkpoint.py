@@ -21,6 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from recipes import progress
 from recipes.errors import InputError, first_line
 
+TRANSFORMERS_5 = not transformers.__version__.startswith("4.")  # the INC environment has 4.45
 _ANSWERING_HEAD = "ForQuestionAnswering"
 _OTHER_HEADS = ("ForTokenClassification", "ForMultipleChoice")
 _NO_LIMIT = 1_000_000  # tokenizers that state no limit say 1e30
@@ -76,7 +77,7 @@ def load_checkpoint(model: Model, tokenizer: Any = None, *, new_head: Sequence[s
         loaded, info = auto.from_pretrained(
             source,
             config=config,
-            dtype=torch.float32,
+            **{"dtype" if TRANSFORMERS_5 else "torch_dtype": torch.float32},
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             trust_remote_code=False,

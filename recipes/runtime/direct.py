@@ -47,8 +47,9 @@ def write_direct(g: Graph, encoder: Encoder, inputs: Sequence[str]) -> None:
         else:
             context = _attend(g, block, x, packing)
         x = _add_and_norm(g, x, g.linear(context, block.attention_output), block.attention_norm)
-        # GELU's tanh form is quicker, and within 0.0005 of the exact one: nothing beside an int8 step.
-        rough = encoder.activation == "gelu" and g.names[block.down] in g.plan.weights
+        # GELU's tanh form is quicker, and within 0.0005 of the exact one: nothing beside an int8 step. But a plan
+        # with fixed grids is meant to give the very codes that training saw.
+        rough = encoder.activation == "gelu" and g.names[block.down] in g.plan.weights and not g.plan.activations
         hidden = _activate(g, g.linear(x, block.up), "gelu_tanh" if rough else encoder.activation)
         x = _add_and_norm(g, x, g.linear(hidden, block.down), block.output_norm)
     pooled = _activate(g, g.linear(x, encoder.pooler), encoder.pooler_activation)
@@ -85,7 +86,7 @@ def _embed(g: Graph, encoder: Encoder, packing: _Packing, has_segments: bool) ->
 
 def _attend(g: Graph, block: Block, x: str, packing: _Packing) -> str:
     layers, context = (block.query, block.key, block.value), None
-    if g.plan.single_texts:
+    if g.plan.single_texts and not g.plan.activations:
         context = g.int8_attention(x, packing.rows, packing.mask, block.heads, *layers)
     context = context or _attention(g, _project(g, x, packing, *layers), packing, num_heads=block.heads)
     return g.op("GatherND", context, packing.kept)
@@ -95,7 +96,7 @@ def _attend_from_first(g: Graph, block: Block, x: str, packing: _Packing) -> tup
     """The first token's row of ``x``, and what it gathers from the others."""
     first = g.op("Gather", x, packing.first)
     query = g.op("Unsqueeze", g.linear(first, block.query), g.ints([1]))
-    if g.plan.single_texts:
+    if g.plan.single_texts and not g.plan.activations:
         return first, _attend_without_keys(g, block, query, g.op("Gather", x, packing.rows), packing)
     inputs = [query, *_project(g, x, packing, block.key, block.value)]
     return first, g.op("Squeeze", _attention(g, inputs, packing, num_heads=block.heads), g.ints([1]))

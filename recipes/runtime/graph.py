@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from recipes import __version__
 from recipes.runtime.codes import kernel_form
-from recipes.tensor import Int8Plan, QuantizedTensor, quantize_for_kernel, weight_layers
+from recipes.tensor import Grid, Int8Plan, QuantizedTensor, quantize_for_kernel, weight_layers
 
 OPSET = 18
 CONTRIB = "com.microsoft"  # ONNX Runtime's own operators, which every stock build has
@@ -82,7 +82,9 @@ class Graph:
             return self.op("Concat", *(self.linear(x, layer) for layer in layers), axis=-1)
         names = [self.names[layer] for layer in layers]
         if names[0] in self.plan.weights:
-            return self._int8_product(self._smoothed(x, names[0]), self._kernel(names), self._bias(layers))
+            operands = self._smoothed(x, names[0]), self._kernel(names), self._bias(layers)
+            grids = self.plan.activations.get(names[0])
+            return self._static_product(*operands, *grids) if grids else self._int8_product(*operands)
         weight = torch.cat([layer.weight.detach() for layer in layers])
         return self._plus(self.op("MatMul", x, self._matrix(weight, "+".join(names))), self._bias(layers))
 
@@ -123,7 +125,8 @@ class Graph:
 
     def _alike(self, layers: Sequence[nn.Linear]) -> bool:
         names = [self.names[layer] for layer in layers]
-        return len({(name in self.plan.weights, id(self.plan.input_scales.get(name))) for name in names}) == 1
+        plan = self.plan
+        return len({(n in plan.weights, id(plan.input_scales.get(n)), plan.activations.get(n)) for n in names}) == 1
 
     def _smoothed(self, x: str, name: str) -> str:
         scales = self.plan.input_scales.get(name)
@@ -159,6 +162,16 @@ class Graph:
         codes = self.op("QuantizeLinear", self.op("Div", x, reach), unit, middle)
         y = self.op("MatMulIntegerToFloat", codes, matrix, unit, step, middle, zero, domain=CONTRIB)
         return self._plus(self.op("Mul", y, reach), bias)
+
+    def _static_product(self, x: str, kernel: tuple[str, str, str], bias: str, before: Grid, after: Grid) -> str:
+        matrix, step, zero = kernel
+        (scale, zero_point), output = (
+            (self.constant(np.float32(grid.scale)), self.constant(np.uint8(grid.zero_point)))
+            for grid in (before, after)
+        )
+        codes = self.op("QuantizeLinear", x, scale, zero_point)
+        y = self.op("MatMulIntegerToFloat", codes, matrix, scale, step, zero_point, zero, bias, domain=CONTRIB)
+        return self.op("DequantizeLinear", self.op("QuantizeLinear", y, *output), *output)
 
     def _matrix(self, weight: Tensor, name: str) -> str:
         """The (inputs, outputs) form. A matrix tied to an embedding table is transposed from it when the file loads."""

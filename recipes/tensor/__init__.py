@@ -1,11 +1,12 @@
 """The quantized tensor that every method ends in, and the layers that compute with it."""
 
 from recipes.tensor.dynamic import quantized_weights
-from recipes.tensor.plan import Int8Plan, round_weights, weight_layers
+from recipes.tensor.plan import Grid, Int8Plan, round_weights, weight_layers
 from recipes.tensor.quantized import QuantizedTensor
 from recipes.tensor.rounding import can_saturate, quantize_affine, quantize_for_kernel, quantize_symmetric
 
 __all__ = [
+    "Grid",
     "Int8Plan",
     "QuantizedTensor",
     "can_saturate",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -14,6 +15,13 @@ from recipes.tensor.rounding import quantize_for_kernel, quantize_symmetric
 FEWEST_ROWS = 16  # a smaller matrix, such as a classifier's last, stays in float: rounding it would save nothing
 
 
+class Grid(NamedTuple):
+    """A fixed grid for an activation: ``value = (code - zero_point) * scale``, for codes from 0 to 255."""
+
+    scale: float
+    zero_point: int
+
+
 @dataclass(frozen=True)
 class Int8Plan:
     """Keys are parameter names. A weight that ``weights`` lacks stays in float, so the empty plan is the float model.
@@ -21,12 +29,15 @@ class Int8Plan:
     A layer with ``input_scales`` s computes ``(x / s) @ (W * s).T``, and its codes are those of ``W * s``.
     Activations get one scale for the whole batch, or with ``batch_invariant`` one for each token.
     ``single_texts`` prefers the kernels that are quickest on one unpadded text. Any batch still works.
+    A layer in ``activations`` has fixed grids instead, one for its input and one for its output. The kernels for
+    single texts can't keep to those, and are then not used.
     """
 
     weights: Mapping[str, QuantizedTensor] = field(default_factory=dict)
     input_scales: Mapping[str, Tensor] = field(default_factory=dict)
     batch_invariant: bool = False
     single_texts: bool = False
+    activations: Mapping[str, tuple[Grid, Grid]] = field(default_factory=dict)
 
     def without(self, names: Collection[str]) -> Int8Plan:
         """The same plan, with these weights in float."""
@@ -36,6 +47,7 @@ class Int8Plan:
             self,
             weights={name: codes for name, codes in self.weights.items() if name not in names},
             input_scales={name: scales for name, scales in self.input_scales.items() if name not in names},
+            activations={name: grids for name, grids in self.activations.items() if name not in names},
         )
 
 

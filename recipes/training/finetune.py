@@ -66,7 +66,9 @@ def fine_tune(
             per_device_train_batch_size=batch_size,
             seed=seed,
         )
-        trainer = transformers.Trainer(start.model, arguments, train_dataset=encoded, processing_class=start.tokenizer)
+        trainer = transformers.Trainer(
+            start.model, arguments, transformers.DataCollatorWithPadding(start.tokenizer), encoded
+        )
         tuned = Checkpoint(f"{start.name}, fine-tuned", run_trainer(trainer, "Fine-tuning"), start.tokenizer)
     if out is not None:
         save_checkpoint(tuned, Path(out))

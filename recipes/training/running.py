@@ -14,7 +14,7 @@ import transformers
 from recipes import files, machine, progress
 from recipes.errors import InputError
 from recipes.models import Checkpoint, for_inference
-from recipes.models.checkpoint import quiet_transformers
+from recipes.models.checkpoint import TRANSFORMERS_5, quiet_transformers
 
 
 def training_arguments(folder: str | os.PathLike[str], **overrides: Any) -> transformers.TrainingArguments:
@@ -28,13 +28,15 @@ def training_arguments(folder: str | os.PathLike[str], **overrides: Any) -> tran
         "use_cpu": not gpu,
         "bf16": bf16,
         "dataloader_pin_memory": torch.cuda.is_available(),
-        "train_sampling_strategy": "group_by_length",  # padding costs as much to train on as text
-        "warmup_steps": 0.1,
         "weight_decay": 0.01,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
     }
+    if TRANSFORMERS_5:  # rows are grouped by length since padding costs as much to train on as text
+        settings |= {"train_sampling_strategy": "group_by_length", "warmup_steps": 0.1}
+    else:
+        settings |= {"group_by_length": True, "warmup_ratio": 0.1}
     return transformers.TrainingArguments(os.fspath(folder), **settings | overrides)
 
 
@@ -66,7 +68,7 @@ def _quickest_attention(trainer: transformers.Trainer) -> Iterator[None]:
     """On a CPU, the fused kernel's backward pass in bfloat16 is several times slower than the plain products'."""
     model = trainer.model
     fused = getattr(getattr(model, "config", None), "_attn_implementation", None) == "sdpa"
-    if not (fused and trainer.args.bf16 and trainer.args.use_cpu):
+    if not (TRANSFORMERS_5 and fused and trainer.args.bf16 and trainer.args.use_cpu):
         yield
         return
     model.set_attn_implementation("eager")

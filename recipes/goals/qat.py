@@ -1,0 +1,106 @@
+"""Quantization-aware training in one call: the last recipe of notebook 03."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from recipes.data import Data, held_out_split, load_data
+from recipes.errors import require_counts, require_positive, require_seed
+from recipes.goals import output
+from recipes.goals.pipeline import float_checkpoint
+from recipes.measure import Predictor, Report, compare
+from recipes.measure.quality import check_max_drop
+from recipes.models import Checkpoint, Model
+from recipes.quantize import inc
+from recipes.tasks.classification import model_classes
+from recipes.training import DistillationTrainer, Examples
+
+_FROM_INC = ("pytorch_model.bin", "inc_config.json", "training_args.bin")
+
+
+def train_quantized(
+    model: Model,
+    data: Data,
+    out: str | os.PathLike[str] = "out",
+    *,
+    train_rows: int | None = 200,
+    eval_rows: int | None = None,
+    batch_size: int = 16,
+    epochs: float = 1,
+    learning_rate: float = 2e-5,
+    max_drop: float = 0.01,
+    tokenizer: Any = None,
+    eval_data: Data | None = None,
+    max_length: int | None = None,
+    label_names: Sequence[str] | None = None,
+    timing_seconds: float = 20,
+    seed: int = 0,
+) -> Report:
+    """Train a copy of a fine-tuned model for static int8, and write it to ``out`` for INC and as ``model.onnx``.
+
+    It runs only in the environment of ``make setup-inc``. The copy learns from the given model, so the training rows
+    need no labels. None for a number of rows is all of them. The other arguments mean what they do in ``compress``.
+    """
+    inc.require_inc()
+    check_max_drop(max_drop)
+    require_counts(batch_size=batch_size, max_length=max_length)
+    require_positive(epochs=epochs, learning_rate=learning_rate, timing_seconds=timing_seconds)
+    require_seed(seed)
+    out = Path(out)
+    train, held_out, how = held_out_split(load_data(data), None if eval_data is None else load_data(eval_data), seed)
+    train = inc.take_rows(train, train_rows, "train_rows", seed)
+    rows = inc.take_rows(held_out, eval_rows, "eval_rows", seed)
+    checkpoint = float_checkpoint(model, tokenizer, label_names)
+    original, config = Predictor.of(checkpoint, rows, max_length=max_length), checkpoint.model.config
+
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch)
+        companions = draft, config, checkpoint.tokenizer, original.backend.inputs, original.max_length
+        output.save_companions(*companions)
+        output.require_room(out, draft, _FROM_INC)
+        settings: dict[str, Any] = {"batch_size": batch_size, "epochs": epochs, "learning_rate": learning_rate}
+        arguments = inc.arguments(draft, seed=seed, adam_epsilon=inc.EPSILON, **settings)
+        trainer = _trainer(checkpoint, Examples.of(checkpoint, train, max_length).inputs, arguments)
+        trained = inc.train(trainer)
+        with inc.quiet():
+            trainer.save_model()
+            output.save_companions(*companions)  # in place of INC's, whose config says that the weights are int8
+            file = inc.export_onnx(trained, draft / output.MODEL, checkpoint.tokenizer)
+            variants = {
+                "original": original,
+                "QAT, PyTorch": original.using(trained),
+                "QAT, ONNX Runtime": original.using(file),
+            }
+            report = compare(variants, rows, model=checkpoint.name, max_drop=max_drop, timing_seconds=timing_seconds)
+        del variants  # Windows can't move a file that a session holds open
+        note = f"It was trained on {len(train):,} other rows; the held-out rows are from {how}."
+        report = replace(report, writer=file.writer, notes=(*report.notes, note))
+        classes = model_classes(config) if config.num_labels > 1 else []
+        report = output.publish(draft, out, report, pairs="text_pair" in rows.features, classes=classes)
+    report.warn_unless_met()
+    return report
+
+
+def _trainer(checkpoint: Checkpoint, inputs: datasets.Dataset, arguments: Any) -> Any:
+    from neural_compressor import QuantizationAwareTrainingConfig
+    from optimum.intel import INCTrainer
+
+    class DistillingINCTrainer(DistillationTrainer, INCTrainer):
+        pass
+
+    return DistillingINCTrainer(
+        inc.student(checkpoint),
+        arguments,
+        train_dataset=inputs,
+        tokenizer=checkpoint.tokenizer,
+        quantization_config=QuantizationAwareTrainingConfig(op_type_dict={"LayerNorm": inc.FLOAT}),
+        callbacks=[inc.TaskRanges()],
+        teacher=checkpoint.model,
+    )

@@ -1,0 +1,132 @@
+"""What ``INCTrainer`` is given: a model, rows, settings, and callbacks that mend its defaults."""
+
+from __future__ import annotations
+
+import copy
+import os
+from itertools import islice
+from typing import Any
+
+import datasets
+import numpy as np
+import transformers
+
+from recipes import progress
+from recipes.data import data_name, sample_rows
+from recipes.errors import InputError, require_counts
+from recipes.measure import Predictor
+from recipes.models import Checkpoint, find_encoder
+from recipes.quantize.inc import grids
+from recipes.quantize.inc.environment import quiet
+from recipes.tasks import Classification
+from recipes.training import run_trainer, training_arguments
+
+FLOAT = {"weight": {"dtype": ["fp32"]}, "activation": {"dtype": ["fp32"]}}  # INC's way to say "leave this alone"
+# Adam moves every weight by about the learning rate, even one whose gradient is only rounding noise. A gradient that is
+# well below adam_epsilon moves its weight less, and this is about the size of a typical one after clipping.
+EPSILON = 1e-4
+
+
+def take_rows(rows: datasets.Dataset, count: int | None, what: str, seed: int = 0) -> datasets.Dataset:
+    """A seeded sample of exactly ``count`` rows, or all of them for None. ``what`` names the count in an error."""
+    require_counts(**{what: count})
+    if count is not None and count > len(rows):
+        raise InputError(
+            f"{what}={count:,}, but that split of {data_name(rows)} has {len(rows):,} rows. "
+            "Pass at most that many, or None for all."
+        )
+    return sample_rows(rows, count, seed)
+
+
+def student(checkpoint: Checkpoint) -> Any:
+    """A copy for INC to change. It has the attention code that INC builds on loading, so logits come back exactly."""
+    if find_encoder(checkpoint.model) is None:
+        raise InputError(
+            f"{checkpoint.name} is a {type(checkpoint.model).__name__}, and only float sequence classifiers of the "
+            "BERT, DistilBERT and RoBERTa families can be trained here. recipes.compress takes other encoders."
+        )
+    config = copy.deepcopy(checkpoint.model.config)
+    config._attn_implementation = None
+    with transformers.modeling_utils.no_init_weights():
+        model = type(checkpoint.model)(config)
+    model.load_state_dict(checkpoint.model.state_dict())
+    return model
+
+
+def with_labels(original: Predictor, rows: datasets.Dataset) -> datasets.Dataset:
+    """The model's inputs, unpadded, and the rows' labels in the model's order of classes."""
+    task = original.task
+    labels = task.labels(rows)
+    if labels is None:
+        raise InputError("The rows have no labels. Name their column with load_data(rows, label=...).")
+    tokens = task.encode(rows[:], original.tokenizer, original.max_length)
+    labels = np.take(task.columns, labels) if isinstance(task, Classification) else labels
+    return datasets.Dataset.from_dict({name: tokens[name] for name in original.backend.inputs} | {"labels": labels})
+
+
+def arguments(
+    folder: str | os.PathLike[str],
+    *,
+    batch_size: int = 16,
+    epochs: float = 1,
+    learning_rate: float = 2e-5,
+    seed: int = 0,
+    **overrides: Any,
+) -> transformers.TrainingArguments:
+    """On the CPU and in float32, where the converted model will run. ``overrides`` go to ``TrainingArguments``."""
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves an earlier Trainer's bfloat16 there
+    settings = {
+        "do_train": True,  # without this INCTrainer trains in float, and says nothing
+        "per_device_train_batch_size": batch_size,
+        "num_train_epochs": epochs,
+        "learning_rate": learning_rate,
+        "seed": seed,
+        "use_cpu": True,
+        "bf16": False,
+        "dataloader_pin_memory": False,
+        "group_by_length": False,
+        "warmup_ratio": 0,
+        "optim": "adamw_torch_fused",
+    }
+    return training_arguments(folder, **settings | overrides)
+
+
+def padded(rows: datasets.Dataset, original: Predictor) -> datasets.Dataset:
+    """Every row padded to the full length, as in Hugging Face's tutorial. Only to show what that does."""
+    with quiet():
+        return datasets.Dataset.from_dict(dict(original.tokenizer.pad(rows[:], "max_length", original.max_length)))
+
+
+def train(trainer: Any) -> Any:
+    """``trainer.train()`` without INC's logs. INC converts the model at the end; that is returned, in eval mode."""
+    with quiet():
+        return run_trainer(trainer, "Training with fake quantization")
+
+
+class TaskRanges(transformers.TrainerCallback):
+    """Before the first step, fixes each activation's range where it harms the logits least on the training rows.
+
+    It also gives the weights grids that are right on any CPU, and freezes the embeddings.
+    """
+
+    def __init__(self, batches: int = 32) -> None:
+        """At most this many training batches are looked at."""
+        require_counts(batches=batches)
+        self.batches = batches
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step:  # INC adds its quantizers after on_train_begin
+            return
+        model, loader = kwargs["model"], kwargs["train_dataloader"]
+        with progress.waiting("Choosing the ranges"):
+            histograms = grids.weigh_activations(model.eval(), islice(loader, self.batches), args.seed)
+        for name, quantizer in grids.activation_quantizers(model).items():
+            # Without VNNI, INC halves the activations' range against overflow. Our weights' grids rule that out.
+            quantizer.activation_post_process.quant_max = 255
+            grids.fix_range(quantizer, *histograms[name].best_range())
+        grids.fix_weight_grids(model)
+        grids.freeze_embeddings(model)
+        grids.match_conversion(model)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        grids.fix_weight_grids(kwargs["model"])
