@@ -50,8 +50,8 @@ def train_quantized(
     """
     inc.require_inc()
     check_max_drop(max_drop)
-    require_counts(batch_size=batch_size, max_length=max_length)
-    require_positive(epochs=epochs, learning_rate=learning_rate, timing_seconds=timing_seconds)
+    require_counts(max_length=max_length)
+    require_positive(timing_seconds=timing_seconds)
     require_seed(seed)
     out = Path(out)
     train, held_out, how = held_out_split(load_data(data), None if eval_data is None else load_data(eval_data), seed)

@@ -63,6 +63,8 @@ def load_checkpoint(model: Model, tokenizer: Any = None, *, new_head: Sequence[s
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model is a {type(model).__name__}. Pass a hub name, a folder or a transformers model.")
     source = os.fspath(model)
+    if Path(source, "inc_config.json").is_file():
+        raise InputError(f"{source} holds a model that INC has quantized. Pass the float checkpoint it was made from.")
     config = load_config(source)
     require_classifier(source, config, [] if new_head else config.architectures or [])
     # A head that has these classes already keeps its own order of them.
@@ -110,7 +112,12 @@ def load_tokenizer(source: Any) -> Any:
     """Our own copy of a tokenizer, since calling one changes its truncation settings."""
     if isinstance(source, str | os.PathLike):
         with _loading(os.fspath(source), "tokenizer"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            try:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            except ValueError as error:
+                if "TokenizersBackend" not in str(error):  # transformers 5's name for the class below
+                    raise
+                tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
     else:
         tokenizer = copy.deepcopy(source)
     # For a folder with no vocabulary, transformers makes up a tokenizer that knows only the special tokens.

@@ -223,3 +223,14 @@ def test_a_float_model_and_one_with_int8_norms_are_not_exported(model, tokenizer
     trainer = trainer_for(model, tokenizer, sample["train"].select(range(16)), tmp_path, [], float_norms=False)
     with pytest.raises(InputError, match="op_type_dict"):
         inc.export_onnx(inc.train(trainer), tmp_path / "model.onnx")
+
+
+def test_incs_checkpoint_is_not_opened_as_a_float_model(out, tmp_path):
+    with pytest.raises(InputError, match="INC has quantized"):
+        recipes.train_quantized(out, "sample", tmp_path)
+
+
+def test_a_generic_tokenizer_that_transformers_5_saved_is_read(tokenizer, tmp_path):
+    tokenizer.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend", "pad_token": "[PAD]"}')
+    assert load_checkpoint(make_model("bert"), tmp_path).tokenizer("a film").input_ids == tokenizer("a film").input_ids

@@ -13,7 +13,7 @@ import transformers
 
 from recipes import progress
 from recipes.data import data_name, sample_rows
-from recipes.errors import InputError, require_counts
+from recipes.errors import InputError, require_counts, require_positive, require_seed
 from recipes.measure import Predictor
 from recipes.models import Checkpoint, find_encoder
 from recipes.quantize.inc import grids
@@ -33,7 +33,7 @@ def take_rows(rows: datasets.Dataset, count: int | None, what: str, seed: int = 
     if count is not None and count > len(rows):
         raise InputError(
             f"{what}={count:,}, but that split of {data_name(rows)} has {len(rows):,} rows. "
-            "Pass at most that many, or None for all."
+            "Pass at most that many, or None for all. Data that comes as one split is cut in halves."
         )
     return sample_rows(rows, count, seed)
 
@@ -74,6 +74,11 @@ def arguments(
     **overrides: Any,
 ) -> transformers.TrainingArguments:
     """On the CPU and in float32, where the converted model will run. ``overrides`` go to ``TrainingArguments``."""
+    require_counts(batch_size=batch_size)
+    require_positive(epochs=epochs)
+    require_seed(seed)
+    if learning_rate != 0:  # which only calibrates
+        require_positive(learning_rate=learning_rate)
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves an earlier Trainer's bfloat16 there
     settings = {
         "do_train": True,  # without this INCTrainer trains in float, and says nothing
