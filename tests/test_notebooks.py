@@ -9,8 +9,12 @@ from pathlib import Path
 import nbformat
 import papermill
 import pytest
+import transformers
 
+import recipes
 from recipes import Report
+from recipes.prune import GradualPruning, encoder_density
+from recipes.tensor.dynamic import with_float_layers
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 LESSONS = sorted(FOLDER.glob("[0-9][0-9]_*.ipynb"))
@@ -31,6 +35,52 @@ def check_01(out):
     assert len(steps["ms"]) == 7 and len(steps["texts_a_second"]) == 4
 
 
+def check_02(out):
+    report, steps = Report.load(out), json.loads((out / "steps.json").read_text())
+    assert steps["density"] == pytest.approx(0.06, abs=1e-3)
+    assert report["pruned"].agreement >= 0.85 and report["model.h5"].agreement >= 0.85
+    assert steps["quality"]["pruned"]["accuracy"] > steps["quality"]["cut by magnitude"]["accuracy"] + 0.05
+    encoder, whole = ({step: size[part] for step, size in steps["MB"].items()} for part in ("encoder", "whole model"))
+    assert encoder["entropy-coded"] < 0.7 * encoder["CSR, torch.save"] < encoder["int8"] / 3
+    assert report["model.h5"].bytes == round(1e6 * whole["+ int8 embeddings"]) < report["as given"].bytes / 4
+    assert encoder_density(with_float_layers(recipes.load(out / "model.h5"))) == pytest.approx(0.06, abs=2e-3)
+
+
+def check_03(out):
+    report, steps = Report.load(out), json.loads((out / "steps.json").read_text())
+    first, *_, last = steps["error"].values()
+    assert len(steps["error"]) == 4 and last < 0.8 * first
+    assert report["QAT, ONNX Runtime"].agreement >= 0.95 and steps["agreement"] >= 0.95
+    assert report["QAT, ONNX Runtime"].bytes == (out / "model.onnx").stat().st_size < report["original"].bytes / 3.5
+    assert steps["integer_products"] == 14
+    in_this_environment = recipes.evaluate(out, "sample", eval_rows=report.eval_rows).rows[0]
+    assert in_this_environment.metrics == pytest.approx(report["QAT, ONNX Runtime"].metrics)
+
+
+SMALL = "google/bert_uncased_L-2_H-128_A-2"
+QUICK_02 = {"task": "sample", "small_steps": 8, "calibration_tokens": 3000, "steps": 10, "timing_seconds": 1}
+QUICK_03 = {"model_name": SMALL, "train_rows": 64, "eval_rows": 100, "max_length": 48, "timing_seconds": 1}
+
+
+def tuned(folder):
+    recipes.fine_tune(SMALL, "sample", out=folder, epochs=8, learning_rate=5e-4)
+
+
+def sparse(folder, kind=transformers.AutoModelForSequenceClassification):
+    model = kind.from_pretrained(SMALL)
+    GradualPruning(model, 0.1, method="magnitude").finish()
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
+
+
+def made(parameters, tmp_path):
+    """A parameter that is a function is a model to make, and stands for its folder."""
+    folders = {name: tmp_path / name for name, value in parameters.items() if callable(value)}
+    for name, folder in folders.items():
+        parameters[name](folder)
+    return parameters | {name: str(folder) for name, folder in folders.items()}
+
+
 # For each lesson: papermill's parameters, the check on what that run recorded, and nbval's parameters.
 # The two runs take different paths through the notebook where it has any.
 RUNS = {
@@ -38,12 +88,18 @@ RUNS = {
         {"eval_rows": 100, "timing_seconds": 1},
         check_01,
         {
-            "model_name": "google/bert_uncased_L-2_H-128_A-2",
+            "model_name": SMALL,
             "task": "sample",
             "fine_tune_epochs": 1,
             "eval_rows": 64,
             "timing_seconds": 1,
         },
+    ),
+    "02_saving_prunebert": (QUICK_02 | {"model_name": tuned}, check_02, QUICK_02 | {"model_name": sparse}),
+    "03_quantization_aware_training": (
+        QUICK_03 | {"task": "sample", "fine_tune_epochs": 8, "fine_tune_rate": 5e-4},
+        check_03,
+        QUICK_03 | {"task": "sample", "fine_tune_epochs": 1, "train_rows": 16, "eval_rows": 32},
     ),
 }
 
@@ -85,7 +141,7 @@ def test_committed_outputs_come_from_one_clean_run(notebook):
 @each(LESSONS)
 def test_under_papermill(notebook, tmp_path):
     parameters, check, _ = RUNS[notebook.stem]
-    parameters = parameters | {"out": str(tmp_path / "results")}
+    parameters = made(parameters, tmp_path) | {"out": str(tmp_path / "results")}
     papermill.execute_notebook(notebook, tmp_path / notebook.name, parameters, cwd=tmp_path, progress_bar=False)
     check(tmp_path / "results")
 
@@ -94,12 +150,40 @@ def test_under_papermill(notebook, tmp_path):
 @each(LESSONS)
 def test_under_nbval(notebook, tmp_path):
     copy, sanitize = tmp_path / notebook.name, Path(__file__).with_name("nbval-sanitize.cfg")
-    papermill.execute_notebook(notebook, copy, RUNS[notebook.stem][2], prepare_only=True)
+    papermill.execute_notebook(notebook, copy, made(RUNS[notebook.stem][2], tmp_path), prepare_only=True)
     kept = [cell.outputs for cell in code_cells(copy) if "injected-parameters" not in cell.metadata.get("tags", [])]
     assert kept == [cell.outputs for cell in code_cells(notebook)]
-    options = ["--nbval-lax", "--nbval-current-env", "--nbval-sanitize-with", sanitize, "-p", "no:cacheprovider"]
+    options = ["--nbval-lax", "--nbval-sanitize-with", sanitize, "-p", "no:cacheprovider"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", *options, copy], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"{len(code_cells(copy))} passed" in done.stdout
+
+
+@pytest.mark.slow
+def test_lesson_02_stores_a_sparse_question_answering_model_without_pruning_it(real_data, tmp_path):
+    sparse(tmp_path / "reader", transformers.AutoModelForQuestionAnswering)
+    parameters = QUICK_02 | {"model_name": str(tmp_path / "reader"), "task": "squad", "eval_rows": 16, "out": "results"}
+    notebook = FOLDER / "02_saving_prunebert.ipynb"
+    papermill.execute_notebook(notebook, tmp_path / notebook.name, parameters, cwd=tmp_path, progress_bar=False)
+    report, steps = Report.load(tmp_path / "results"), json.loads((tmp_path / "results" / "steps.json").read_text())
+    assert [row.variant for row in report.rows] == ["as given", "as given, int8", "model.h5"]
+    assert list(report.rows[-1].metrics) == ["f1", "exact_match"] and steps["density"] == pytest.approx(0.1, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_lesson_03_runs_a_regression_on_pairs(real_data, tmp_path):
+    parameters = QUICK_03 | {"task": "stsb", "fine_tune_epochs": 1, "fine_tune_rows": 200, "train_rows": 16}
+    notebook = FOLDER / "03_quantization_aware_training.ipynb"
+    papermill.execute_notebook(notebook, tmp_path / notebook.name, parameters, cwd=tmp_path, progress_bar=False)
+    report = Report.load(tmp_path / "out" / "03")
+    assert report.metric == "spearmanr" and report["QAT, ONNX Runtime"].agreement > 0.9
+
+
+@pytest.mark.slow
+def test_on_the_wrong_kernel_lesson_03_says_what_to_run(tmp_path):
+    notebook = FOLDER / "03_quantization_aware_training.ipynb"
+    with pytest.raises(papermill.PapermillExecutionError, match="make setup-inc") as caught:
+        papermill.execute_notebook(notebook, tmp_path / notebook.name, kernel_name="python3", progress_bar=False)
+    assert caught.value.exec_count == 1
