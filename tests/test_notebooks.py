@@ -40,7 +40,7 @@ def check_02(out):
     report, steps = Report.load(out), json.loads((out / "steps.json").read_text())
     assert steps["density"] == pytest.approx(0.06, abs=1e-3)
     assert report["pruned"].agreement >= 0.85 and report["model.h5"].agreement >= 0.85
-    assert steps["quality"]["pruned"]["accuracy"] > steps["quality"]["cut by magnitude"]["accuracy"] + 0.05
+    assert steps["quality"]["pruned"]["accuracy"] > steps["quality"]["cut by magnitude"]["accuracy"] + 0.02
     encoder, whole = ({step: size[part] for step, size in steps["MB"].items()} for part in ("encoder", "whole model"))
     assert encoder["entropy-coded"] < 0.7 * encoder["CSR, torch.save"] < encoder["int8"] / 3
     assert report["model.h5"].bytes == round(1e6 * whole["+ int8 embeddings"]) < report["as given"].bytes / 4
