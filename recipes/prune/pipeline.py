@@ -75,7 +75,7 @@ def prune_model(
     if start < 1:
         curvature = measure_curvature(student, examples.sample(calibration_tokens, seed), examples.outputs, seed)
         prune_second_order(student, curvature, start, scope=scope, floor=floor)
-        scores = saliency(student, curvature)
+        scores = saliency(student, curvature) if method == "movement" else None
         del curvature
     if steps:
         kind = method if gradual else "magnitude"  # which has nothing left to choose

@@ -19,7 +19,7 @@ from recipes.data.squad import has_answers
 from recipes.errors import InputError, require_counts, require_positive, require_seed
 from recipes.models import Checkpoint, Model, load_checkpoint
 from recipes.models.checkpoint import quiet_transformers, token_limit
-from recipes.tasks import Classification, find_task
+from recipes.tasks import Classification, Task, find_task
 from recipes.training.running import require_empty, run_trainer, save_checkpoint, training_arguments
 
 
@@ -57,7 +57,8 @@ def fine_tune(
         )
     start = _starting_point(model, tokenizer, splits["train"], seed)
     rows = sample_rows(splits["train"], train_rows, seed)
-    encoded = _encode(rows, start, token_limit(start.model.config, start.tokenizer, max_length))
+    limit = token_limit(start.model.config, start.tokenizer, max_length)
+    encoded = encode_labelled(rows, find_task(start.model.config, rows, answers=False), start.tokenizer, limit)
     with tempfile.TemporaryDirectory() as scratch, quiet_transformers():
         arguments = training_arguments(
             scratch,
@@ -101,9 +102,11 @@ def _head_for(rows: datasets.Dataset) -> list[str]:
 
 
 @progress.waiting("Tokenizing")
-def _encode(rows: datasets.Dataset, start: Checkpoint, max_length: int) -> datasets.Dataset:
-    task = find_task(start.model.config, rows, answers=False)
+def encode_labelled(rows: datasets.Dataset, task: Task, tokenizer: Any, max_length: int) -> datasets.Dataset:
+    """Unpadded token ids, and the rows' labels in the model's order of classes."""
     labels = task.labels(rows)
+    if labels is None:
+        raise InputError("The rows have no labels. Name their column with load_data(rows, label=...).")
     if isinstance(task, Classification):
         labels = np.take(task.columns, np.asarray(labels))
-    return datasets.Dataset.from_dict({**task.encode(rows[:], start.tokenizer, max_length), "labels": labels})
+    return datasets.Dataset.from_dict({**task.encode(rows[:], tokenizer, max_length), "labels": labels})

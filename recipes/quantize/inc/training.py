@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any
 
 import datasets
-import numpy as np
 import transformers
 
 from recipes import progress
@@ -18,8 +17,8 @@ from recipes.measure import Predictor
 from recipes.models import Checkpoint, find_encoder
 from recipes.quantize.inc import grids
 from recipes.quantize.inc.environment import quiet
-from recipes.tasks import Classification
 from recipes.training import run_trainer, training_arguments
+from recipes.training.finetune import encode_labelled
 
 FLOAT = {"weight": {"dtype": ["fp32"]}, "activation": {"dtype": ["fp32"]}}  # INC's way to say "leave this alone"
 # Adam moves every weight by about the learning rate, even one whose gradient is only rounding noise. A gradient that is
@@ -55,13 +54,8 @@ def student(checkpoint: Checkpoint) -> Any:
 
 def with_labels(original: Predictor, rows: datasets.Dataset) -> datasets.Dataset:
     """The model's inputs, unpadded, and the rows' labels in the model's order of classes."""
-    task = original.task
-    labels = task.labels(rows)
-    if labels is None:
-        raise InputError("The rows have no labels. Name their column with load_data(rows, label=...).")
-    tokens = task.encode(rows[:], original.tokenizer, original.max_length)
-    labels = np.take(task.columns, labels) if isinstance(task, Classification) else labels
-    return datasets.Dataset.from_dict({name: tokens[name] for name in original.backend.inputs} | {"labels": labels})
+    encoded = encode_labelled(rows, original.task, original.tokenizer, original.max_length)
+    return encoded.select_columns([*original.backend.inputs, "labels"])
 
 
 def arguments(
