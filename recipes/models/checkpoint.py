@@ -20,6 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from recipes import progress
 from recipes.errors import InputError, first_line
+from recipes.tensor.remembered import as_evaluated
 
 TRANSFORMERS_5 = not transformers.__version__.startswith("4.")  # the INC environment has 4.45
 _ANSWERING_HEAD = "ForQuestionAnswering"
@@ -134,7 +135,10 @@ def tokenizer_state(tokenizer: Any) -> Any:
 
 
 def for_inference(model: Any) -> Any:
-    """The model itself if it is float32, on the CPU and in eval mode; otherwise a copy that is."""
+    """The model itself if it is float32, on the CPU, in eval mode and has no quantizer; otherwise a copy that is."""
+    with as_evaluated(model) as attached:
+        if attached:
+            return copy.deepcopy(model).to("cpu", torch.float32).eval()
     ready = all(p.device.type == "cpu" and p.dtype == torch.float32 for p in model.parameters())
     if ready and not any(module.training for module in model.modules()):
         return model

@@ -12,15 +12,13 @@ def kernel_form(weights: list[QuantizedTensor], multiplied: bool) -> tuple[Tenso
     """The stacked codes, with a scale and, if they need one, a zero point for each row.
 
     Codes that have a zero point or could saturate are shifted to uint8, whose kernel is slower but exact everywhere.
-    Only codes that no int8 kernel can take (more than 8 bits, or groups within a row) are rounded again.
+    Only codes that no int8 kernel can take (more than 8 bits, an offset, or groups within a row) are rounded again.
     """
     centred, scales = [], []
     for weight in weights:
-        rows, width = weight.codes.shape
-        if weight.group_size not in (width, rows * width) or _span(_centred(weight)).max() > 255:
-            weight = quantize_for_kernel(weight.dequantize())
+        weight = weight if fits_kernel(weight) else quantize_for_kernel(weight.dequantize())
         centred.append(_centred(weight))
-        scales.append(weight.scale.expand(rows))
+        scales.append(weight.spread(weight.scale)[:, 0])
     codes, scale = torch.cat(centred), torch.cat(scales)
     if codes.min() >= -128 and codes.max() <= 127:
         if not (multiplied and can_saturate(codes)):
@@ -31,8 +29,15 @@ def kernel_form(weights: list[QuantizedTensor], multiplied: bool) -> tuple[Tenso
     return (codes + zero_point[:, None]).to(torch.uint8), scale, zero_point.to(torch.uint8)
 
 
+def fits_kernel(weight: QuantizedTensor) -> bool:
+    """Whether a matrix's codes can be kept as they are."""
+    if weight.offset is not None or weight.group_size % weight.codes.shape[1]:
+        return False
+    return bool(_span(_centred(weight)).max() <= 255)
+
+
 def _centred(weight: QuantizedTensor) -> Tensor:
-    return weight.codes - weight.zero_point[:, None]
+    return weight.codes - weight.spread(weight.zero_point)
 
 
 def _span(codes: Tensor) -> Tensor:

@@ -18,12 +18,13 @@ from recipes import files, progress
 from recipes.errors import AccuracyWarning, InputError, first_line
 from recipes.models import Checkpoint, answers_questions, find_encoder, for_inference, input_names
 from recipes.models.checkpoint import load_tokenizer, quiet_transformers, token_limit
+from recipes.runtime.codes import fits_kernel
 from recipes.runtime.direct import write_direct
 from recipes.runtime.graph import Graph
 from recipes.runtime.session import external_files, open_session
 from recipes.runtime.traced import trace, write_traced
 from recipes.tasks import check_task_name
-from recipes.tensor import Int8Plan, quantized_weights, round_weights
+from recipes.tensor import Int8Plan, quantized_weights, round_weights, weight_layers
 from recipes.tensor.dynamic import with_float_layers
 
 FLOAT_TOLERANCE = 1e-3  # errors are relative, in the L2 norm; a right float graph is near 1e-6
@@ -54,7 +55,7 @@ def export_onnx(
     """Write a loaded transformers encoder as ONNX, with free batch and length. The model is not changed.
 
     ``int8`` rounds the linear and embedding weights without looking at any data; ``compress`` calibrates and
-    measures too. Layers that PyTorch has already quantized keep their integers. ``tokenizer`` decides whether the
+    measures too. Weights that are quantized already keep their integers. ``tokenizer`` decides whether the
     graph takes ``token_type_ids``. The outputs are those of the model's head, so ``task`` is only checked against
     that. ``batch_invariant`` makes an int8 result independent of the other texts in its batch, at some cost in
     speed.
@@ -70,6 +71,10 @@ def export_onnx(
     kept = quantized_weights(model)
     exporter = Exporter(with_float_layers(model), None if tokenizer is None else load_tokenizer(tokenizer))
     plan = round_weights(exporter.model) if int8 else Int8Plan()
+    if not int8:  # what computes in float goes on doing so, with the very same values
+        tables = {name for layer, name in weight_layers(model).items() if isinstance(layer, torch.nn.Embedding)}
+        floats = dict(model.named_parameters())
+        kept = {n: codes for n, codes in kept.items() if n not in floats or (n in tables and fits_kernel(codes))}
     result = exporter.write(path, replace(plan, weights={**plan.weights, **kept}, batch_invariant=batch_invariant))
     if not result.error <= INT8_TOLERANCE:
         warnings.warn(

@@ -74,7 +74,7 @@ def _stored(name: str, entry: dict[str, Any], unused: dict[str, h5py.Dataset]) -
     _require_known({entry["dtype"], entry["stored"]} - set(forms.DTYPES))
     _require_known({entry.get("compute", "int8")} - {"int8"})
     if "quantized" in entry:
-        _require_known(set(entry["quantized"]) - {"bits", "group_size"})
+        _require_known(set(entry["quantized"]) - {"bits", "group_size", *forms.OPTIONAL})
     elif entry["stored"] != entry["dtype"] and not (entry["stored"] == "float16" and "float" in entry["dtype"]):
         raise ValueError(f"{name} is {entry['dtype']}, stored as {entry['stored']} with no scales")
     parts = {part: unused.pop(key) for part in forms.PARTS if (key := dataset_name(name, part)) in unused}

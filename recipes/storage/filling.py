@@ -102,7 +102,8 @@ def _assign(tied: list[Slot], value: Tensor | QuantizedTensor, dtype: torch.dtyp
 def _int8_layer(weight: Tensor | QuantizedTensor, bias: Any) -> nn.Module:
     if not isinstance(weight, QuantizedTensor) or weight.codes.dtype != torch.int8:
         raise ValueError("an int8 layer has no int8 codes")
-    if weight.group_size not in (weight.codes.shape[1], weight.codes.numel()):
+    plain = weight.grids is None and weight.offset is None
+    if not plain or weight.group_size not in (weight.codes.shape[1], weight.codes.numel()):
         raise ValueError("an int8 layer has neither one scale nor one a row")
     grid = (weight.scale > 0) & weight.scale.isfinite() & (weight.zero_point >= -128) & (weight.zero_point <= 127)
     if not grid.all():

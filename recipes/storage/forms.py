@@ -15,7 +15,8 @@ from recipes.storage.container import SMALL, Packed, pack
 from recipes.tensor import QuantizedTensor
 
 CODECS = {"entropy": entropy, "csr": csr}
-PARTS = ("values", "data", "indices", "indptr", "levels", "blocks", "counts", "words", "scale", "zero_point")
+OPTIONAL = ("grids", "offset")  # parts of a quantized tensor that its entry announces, so that older readers refuse it
+PARTS = ("values", "data", "indices", "indptr", "levels", "blocks", "counts", "words", "scale", "zero_point", *OPTIONAL)
 DTYPES = {
     name: getattr(torch, name)
     for name in ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -33,6 +34,9 @@ def encode(value: Tensor | QuantizedTensor, codec: str) -> tuple[dict[str, Any],
     if isinstance(value, QuantizedTensor):
         entry["quantized"] = {"bits": value.bits, "group_size": value.group_size}
         parts["scale"] = pack(_array(value.scale))
+        for name in OPTIONAL:
+            if (part := getattr(value, name)) is not None:
+                entry["quantized"][name], parts[name] = True, pack(_array(part), find_repeats=True)
         tensor = value.codes
         if value.zero_point.any():
             parts["zero_point"] = pack(_array(value.zero_point))
@@ -66,11 +70,13 @@ def decode(entry: Mapping[str, Any], parts: Mapping[str, np.ndarray]) -> Tensor 
     bits, group_size = entry["quantized"]["bits"], entry["quantized"]["group_size"]
     scale = torch.from_numpy(parts["scale"])
     zero_point = torch.from_numpy(parts.get("zero_point", np.zeros(scale.shape, np.int32)))
-    if (scale.dtype, zero_point.dtype) != (torch.float32, torch.int32) or tensor.is_floating_point():
+    optional = {name: torch.from_numpy(parts[name]) for name in OPTIONAL if name in entry["quantized"]}
+    types = scale.dtype, optional.get("offset", scale).dtype, zero_point.dtype
+    if types != (torch.float32, torch.float32, torch.int32) or tensor.is_floating_point():
         raise ValueError("its codes, scales or zero points have the wrong type")
     if type(group_size) is not int or not 0 < group_size < 2**63 or bits not in range(1, 33):
         raise ValueError(f"it declares {bits} bits in groups of {group_size}")
-    value = QuantizedTensor(tensor, scale, zero_point, group_size, bits)
+    value = QuantizedTensor(tensor, scale, zero_point, group_size, bits, **optional)
     if zero_point.any():
         tensor += _offsets(value)
     return value

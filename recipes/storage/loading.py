@@ -22,6 +22,7 @@ from recipes.storage.filling import fill, state_of
 from recipes.storage.slots import find_slots, listed, outside_encoder, require_fit
 from recipes.storage.tutorial import read_tutorial
 from recipes.tensor.dynamic import empty_copy, require_plain_int8
+from recipes.tensor.remembered import as_evaluated
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ def load(
 def _empty_model(contents: Contents, into: nn.Module | None) -> nn.Module:
     if into is not None:
         require_plain_int8(into)
-        return empty_copy(into)
+        with as_evaluated(into):
+            return empty_copy(into)
     if contents.architecture is None:
         raise InputError("it holds no config. Build a model like the saved one, and pass it as into=.")
     return architecture.build(contents.architecture, len(contents.tensors))

@@ -25,7 +25,7 @@ from recipes.storage.slots import Slot, find_slots, outside_encoder, require_fit
 from recipes.tensor import QuantizedTensor, quantize_symmetric
 from recipes.tensor.dynamic import empty_copy, int8_state, require_plain_int8
 from recipes.tensor.plan import FEWEST_ROWS
-from recipes.tensor.remembered import recall
+from recipes.tensor.remembered import as_evaluated, recall
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def save(
     Nothing is lost unless asked for. ``int8`` rounds the weights of the linear layers, one scale a tensor, and the
     loaded model computes in int8. ``embeddings`` rounds the embedding tables to "int8", one scale a row, or "float16".
     ``encoder_only`` leaves out the embeddings and the pooler. ``codec`` is the form for tensors with many zeros:
-    "entropy" is the smallest, and "csr" is what SciPy reads.
+    "entropy" is the smallest, and "csr" is what SciPy reads. With a quantizer attached, the quantized model is written.
     """
     model = model.model if isinstance(model, Checkpoint) else model
     if not isinstance(model, nn.Module):
@@ -65,12 +65,12 @@ def save(
         raise InputError(f"{path} is a folder. Pass a file name, such as {path / 'model.h5'}.")
     files.require_writable(path.parent)
     try:
-        require_plain_int8(model)
-        _require_tensors(model)
-        slots = find_slots(empty_copy(model))
-        names = _chosen(slots, int8, embeddings, encoder_only)
-        manifest: dict[str, Any] = {"model": _architecture(model, slots, path), "tensors": {}, "tied": {}}
-        with progress.waiting("Saving"):
+        with progress.waiting("Saving"), as_evaluated(model):
+            require_plain_int8(model)
+            _require_tensors(model)
+            slots = find_slots(empty_copy(model))
+            names = _chosen(slots, int8, embeddings, encoder_only)
+            manifest: dict[str, Any] = {"model": _architecture(model, slots, path), "tensors": {}, "tied": {}}
             image = container.build(_datasets(_items(model, names, int8, embeddings), slots, codec, manifest))
         decoded = sum(slots[name].tensor.nbytes for name in manifest["tensors"])
         if decoded > container.growth_limit(len(image)):

@@ -16,7 +16,7 @@ from torch.ao.nn.quantized import dynamic
 
 from recipes.errors import InputError, first_line
 from recipes.tensor.quantized import QuantizedTensor
-from recipes.tensor.remembered import CODES, recall
+from recipes.tensor.remembered import CODES, as_evaluated, recall
 
 
 def choose_engine() -> str:
@@ -52,10 +52,11 @@ def quantized_weights(model: nn.Module) -> dict[str, QuantizedTensor]:
     with _no_deprecation_warnings():
         weights = {f"{name}.weight": layer.weight() for name, layer in _dynamic_layers(model)}
         found = {name: _record(weight) for name, weight in weights.items() if weight.is_quantized}
-    for name, _ in model.named_parameters():
-        path, _, attribute = name.rpartition(".")
-        if codes := recall(model.get_submodule(path), attribute):
-            found[name] = codes
+    with as_evaluated(model):
+        for name, _ in model.named_parameters():
+            path, _, attribute = name.rpartition(".")
+            if codes := recall(model.get_submodule(path), attribute):
+                found[name] = codes
     return found
 
 

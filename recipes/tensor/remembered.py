@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import torch
 from torch import nn
 
 from recipes.tensor.quantized import QuantizedTensor
 
 CODES = "_recipes_codes"
+QUANTIZER = "_recipes_quantizer"  # where a module keeps the quantizer that is attached to it
 
 
 def remember(module: nn.Module, attribute: str, codes: QuantizedTensor) -> None:
     """Note that this parameter holds ``codes.dequantize()``. Copies keep the note; a state dict doesn't."""
-    vars(module).setdefault(CODES, {})[attribute] = codes
+    vars(module).setdefault(CODES, {})[attribute] = codes.to("cpu")
 
 
 def recall(module: nn.Module, attribute: str) -> QuantizedTensor | None:
@@ -22,3 +26,13 @@ def recall(module: nn.Module, attribute: str) -> QuantizedTensor | None:
         return None
     tensor = getattr(module, attribute).detach().cpu()
     return codes if torch.equal(codes.dequantize().to(tensor.dtype), tensor) else None
+
+
+@contextmanager
+def as_evaluated(model: nn.Module) -> Iterator[bool]:
+    """Inside, a model with a quantizer attached is a plain one that holds its quantized weights. True if it has one."""
+    quantizers = [vars(module)[QUANTIZER] for module in model.modules() if QUANTIZER in vars(module)]
+    with ExitStack() as stack:
+        for quantizer in quantizers:
+            stack.enter_context(quantizer.plain_model())
+        yield bool(quantizers)

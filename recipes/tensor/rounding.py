@@ -6,11 +6,14 @@ No function here changes its input.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from recipes.errors import InputError
+from recipes.tensor.packing import code_type, require_bits
 from recipes.tensor.quantized import QuantizedTensor
 
 # Without VNNI, x86 multiplies uint8 activations by int8 weights with VPMADDUBSW, which adds each two neighbouring
@@ -26,6 +29,43 @@ def quantize_affine(tensor: Tensor, bits: int = 8, *, per_channel: bool = False)
     zero_point = (-low / scale).round()
     codes = ((groups / scale[:, None]).round() + zero_point[:, None]).clamp(0, top)
     return QuantizedTensor(codes.to(torch.uint8).view(tensor.shape), scale, zero_point.int(), groups.shape[1], bits)
+
+
+def quantize_min_max(tensor: Tensor, bits: int | Tensor, group_size: int = 0) -> QuantizedTensor:
+    """Unsigned codes of 1 to 16 bits over the whole tensor's range. ``bits`` may have a width for each group.
+
+    From 2 bits up the grid is that of ``quantize_affine``, with zero on it. At 1 bit it is the least and the greatest
+    value, since a grid of zero and one other point would leave nothing of one sign.
+    """
+    widths, grids = torch.as_tensor(bits, device=tensor.device).reshape(-1).unique(return_inverse=True)
+    for width in widths.tolist():
+        require_bits(bits=width)
+    least, greatest = value_range(tensor)
+    binary, top = widths == 1, 2 ** widths.int() - 1
+    low, high = least.where(binary, least.clamp(max=0)), greatest.where(binary, greatest.clamp(min=0))
+    scale = _usable((high - low) / top)
+    zero_point, offset = (-low / scale).round().where(~binary, 0).int(), low.where(binary, 0)
+    values, finest = tensor.detach().float(), int(widths[-1])
+    layout = QuantizedTensor(
+        values,
+        scale,
+        zero_point,
+        group_size if len(widths) > 1 else tensor.numel(),
+        finest,
+        grids.to(torch.uint8) if len(widths) > 1 else None,
+        offset if binary.any() else None,
+    )
+    steps = (values if layout.offset is None else values - layout.spread(offset)) / layout.spread(scale)
+    codes = steps.round_().add_(layout.spread(zero_point)).clamp_(min=0).clamp_(max=layout.spread(top))
+    return replace(layout, codes=codes.to(code_type(finest)))
+
+
+def value_range(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest value, in float32."""
+    ends = torch.stack(tensor.detach().aminmax()).float()
+    if not ends.isfinite().all():
+        raise InputError("The tensor holds NaN or infinity, which no grid covers. Use a checkpoint from before that.")
+    return ends[0], ends[1]
 
 
 def quantize_symmetric(tensor: Tensor, bits: int = 8, *, per_channel: bool = False) -> QuantizedTensor:
@@ -60,8 +100,7 @@ def _pair_sums(matrix: Tensor) -> Tensor:
 def _groups(tensor: Tensor, bits: int, per_channel: bool) -> Tensor:
     if not 2 <= bits <= 8:
         raise InputError(f"bits={bits} is out of range; pass from 2 to 8.")
-    if not torch.stack(tensor.detach().aminmax()).isfinite().all():
-        raise InputError("The tensor holds NaN or infinity, which no grid covers. Use a checkpoint from before that.")
+    value_range(tensor)
     return tensor.detach().float().reshape(len(tensor) if per_channel else 1, -1)
 
 

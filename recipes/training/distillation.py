@@ -62,7 +62,9 @@ class DistillationTrainer(transformers.Trainer):
         mask, hidden = inputs["attention_mask"], self.hidden_weight > 0
         with torch.no_grad(), self.accelerator.autocast():
             wanted = self.teacher(**inputs, output_hidden_states=hidden, return_dict=True)
-        found = model.eval()(**inputs, output_hidden_states=hidden, return_dict=True)
+        model.eval()
+        self.model.training = True  # on the outermost module alone, where a quantizer looks and no dropout does
+        found = model(**inputs, output_hidden_states=hidden, return_dict=True)
         pairs = zip(task_logits(found, self.outputs, mask), task_logits(wanted, self.outputs, mask), strict=True)
         loss = torch.stack([logit_loss(*pair) for pair in pairs]).mean()
         if hidden:  # the first hidden state is the embeddings'
