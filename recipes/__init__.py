@@ -29,7 +29,10 @@ __all__ = [
     "fine_tune",
     "load",
     "load_data",
+    "load_quantized_model",
+    "quantize_model_from_checkpoint",
     "save",
+    "save_quantized_model",
     "train_quantized",
 ]
 
@@ -41,7 +44,10 @@ _HOMES = {
     "fine_tune": "training",
     "load": "storage",
     "load_data": "data",
+    "load_quantized_model": "quantize.checkpoints",
+    "quantize_model_from_checkpoint": "quantize.checkpoints",
     "save": "storage",
+    "save_quantized_model": "quantize.checkpoints",
     "train_quantized": "goals",
 }
 

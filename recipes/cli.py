@@ -7,7 +7,8 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 import recipes
 from recipes.errors import AccuracyWarning, InputError
@@ -21,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, as_json, strict = options.pop("command"), options.pop("json", False), options.pop("strict", False)
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up too
     try:
+        if command == "quantize-checkpoint":
+            print(_quantize_checkpoint(**options))
+            return 0
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", AccuracyWarning)  # the report says it
             report = getattr(recipes, command)(**options)
@@ -41,6 +45,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 3 if report.verdict == "missed" or withheld or (strict and report.verdict == "unclear") else 0
 
 
+def _quantize_checkpoint(
+    logdir: str, checkpoint: str = "best", out_dir: str | None = None, out_model: str | None = None, **options: Any
+) -> str:
+    from torch import nn
+
+    from recipes.quantize import checkpoints
+
+    if "qconfig_spec" in options:  # a word is a class of torch.nn if there is one, and otherwise a layer's name
+        classes = {name: value for name, value in vars(nn).items() if isinstance(value, type)}
+        options["qconfig_spec"] = {classes.get(word, word) for word in options["qconfig_spec"]}
+    source = checkpoints.find_checkpoint(logdir, checkpoint, trust_code=options.get("trust_code", False))
+    name = source.name if Path(logdir).expanduser().is_file() else checkpoint
+    path = checkpoints.destination(logdir, name, out_dir, out_model)
+    model = checkpoints.quantize_model_from_checkpoint(logdir, checkpoint, **options)
+    checkpoints.save_quantized_model(model, out_model=path)
+    before, after = sum(file.stat().st_size for file in checkpoints.weight_files(source)), path.stat().st_size
+    return f"Read  {source}: {before:,} bytes\nWrote {path}: {after:,} bytes ({after / before:.0%} of that)"
+
+
 def _fail(message: str, status: int) -> int:
     print(f"recipes: error: {message}", file=sys.stderr)
     return status
@@ -57,10 +80,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=recipes.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str, model: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
+    def bare_command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
             name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
+
+    def command(name: str, purpose: str, model: str) -> argparse.ArgumentParser:
+        sub = bare_command(name, purpose)
         sub.add_argument("model", metavar="MODEL", help=model)
         sub.add_argument("--data", required=True, help="a GLUE task such as sst2, squad, or the built-in 'sample'")
         return sub
@@ -92,4 +118,22 @@ def _parser() -> argparse.ArgumentParser:
         add("--seed", type=int, metavar="N", help="for choosing rows (default: 0)")
         add("--json", action="store_true", help="print the report as JSON")
         add("--strict", action="store_true", help="exit with 3 on the verdict 'unclear' too, not only on 'missed'")
+
+    add = bare_command(
+        "quantize-checkpoint", "Write a training checkpoint's model, dynamically quantized."
+    ).add_argument
+    add("logdir", metavar="LOGDIR", help="a Trainer output folder or a Catalyst log folder")
+    add("--checkpoint", "-c", metavar="NAME", help="such as last or checkpoint-500 (default: best)")
+    add("--stage", help="the Catalyst stage whose model_params apply (default: the first)")
+    add(
+        "--qconfig-spec",
+        nargs="+",
+        metavar="LAYER",
+        help="classes of torch.nn and names of layers, such as Embedding bert.encoder (default: Linear and recurrent)",
+    )
+    add("--dtype", help="qint8 or float16 (default: qint8)")
+    add("--backend", help="the quantized engine, such as x86 or qnnpack (default: one that suits this CPU)")
+    add("--trust-code", action="store_true", help="run the folder's Python code and open its pickled objects")
+    add("--out-dir", metavar="DIR", help="where NAME_quantized.pth goes (default: LOGDIR/quantized)")
+    add("--out-model", metavar="FILE", help="the file to write, in place of that")
     return parser

@@ -70,6 +70,15 @@ def test_every_keyword_is_a_flag(command, capsys):
     assert [name for name in keywords if f"--{name.replace('_', '-')} " not in usage] == []
 
 
+def test_every_checkpoint_keyword_that_a_shell_can_express_is_a_flag(capsys):
+    assert run("quantize-checkpoint", "--help") == 0
+    usage = capsys.readouterr().out
+    functions = (recipes.quantize_model_from_checkpoint, recipes.save_quantized_model)
+    keywords = {name for function in functions for name in inspect.signature(function).parameters}
+    flags = [f"--{name.removesuffix('_name').replace('_', '-')} " for name in keywords - {"logdir", "model"}]
+    assert [flag for flag in flags if flag not in usage] == []
+
+
 def test_importing_the_package_and_the_command_loads_nothing_heavy():
     code = (
         "import sys, recipes.cli; print(sorted({'torch', 'numpy', 'transformers', 'onnxruntime'} & set(sys.modules)))"

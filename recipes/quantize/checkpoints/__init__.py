@@ -1,0 +1,14 @@
+"""From a training run's checkpoint to a dynamically quantized model, and to a file of plain tensors."""
+
+from recipes.quantize.checkpoints.finding import find_checkpoint, weight_files
+from recipes.quantize.checkpoints.pipeline import quantize_model_from_checkpoint
+from recipes.quantize.checkpoints.stored import destination, load_quantized_model, save_quantized_model
+
+__all__ = [
+    "destination",
+    "find_checkpoint",
+    "load_quantized_model",
+    "quantize_model_from_checkpoint",
+    "save_quantized_model",
+    "weight_files",
+]
