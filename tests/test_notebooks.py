@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,13 @@ import datasets
 import nbformat
 import papermill
 import pytest
+import torch
 import transformers
 
 import recipes
 from recipes import Report
 from recipes.prune import GradualPruning, encoder_density
+from recipes.quantize.checkpoints import find_checkpoint
 from recipes.tensor.dynamic import with_float_layers
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
@@ -58,9 +61,29 @@ def check_03(out):
     assert in_this_environment.metrics == pytest.approx(report["QAT, ONNX Runtime"].metrics)
 
 
+def check_05(out):
+    bert, lstm = Report.load(out / "bert.json"), Report.load(out / "lstm.json")
+    for report in (bert, lstm):
+        original, *others = report.rows
+        assert min(row.agreement for row in others) >= 0.9
+        assert report["int8 + embeddings"].bytes < 0.32 * original.bytes < report["int8"].bytes < original.bytes
+    assert bert["int8 + embeddings"].bytes == (out / "bert.pth").stat().st_size
+    assert (out / "catalyst/quantized/best_quantized.pth").stat().st_size == pytest.approx(lstm["int8"].bytes, rel=1e-3)
+    assert not list(out.rglob("__pycache__"))
+    # So short a run leaves many rows near the boundary, which makes logits a sharper test than agreement.
+    trained = recipes.models.load_checkpoint(find_checkpoint(out / "trainer", "best"))
+    reader = runpy.run_path(out / "catalyst/code/reviews/model.py")["Reader"](len(trained.tokenizer), 64)
+    reader.load_state_dict(torch.load(out / "catalyst/checkpoints/best.pth")["model_state_dict"])
+    feed = trained.tokenizer(recipes.load_data("sample")["train"][:64]["text"], padding=True, return_tensors="pt")
+    for model, file in ((trained.model, "bert.pth"), (reader, "lstm int8 + embeddings.pth")):
+        expected, found = (m(**feed)["logits"] for m in (model, recipes.load_quantized_model(out / file, into=model)))
+        assert 0 < (found - expected).norm() < 0.15 * (expected - expected.mean(0)).norm()
+
+
 SMALL = "google/bert_uncased_L-2_H-128_A-2"
 QUICK_02 = {"task": "sample", "small_steps": 8, "calibration_tokens": 3000, "steps": 10, "timing_seconds": 1}
 QUICK_03 = {"model_name": SMALL, "train_rows": 64, "eval_rows": 100, "max_length": 48, "timing_seconds": 1}
+QUICK_05 = {"task": "sample", "bert_steps": 45, "lstm_steps": 60, "lstm_width": 64, "timing_seconds": 0.2}
 
 
 def tuned(folder):
@@ -104,6 +127,7 @@ RUNS = {
         check_03,
         QUICK_03 | {"task": "sample", "fine_tune_epochs": 1, "train_rows": 16, "eval_rows": 32},
     ),
+    "05_quantize_a_checkpoint": (QUICK_05, check_05, QUICK_05 | {"eval_rows": 100, "bert_steps": 30, "lstm_steps": 20}),
 }
 
 
