@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from recipes.data import load_data
     from recipes.goals import compress, train_quantized
     from recipes.measure import Report, evaluate
+    from recipes.quantize.checkpoints import load_quantized_model, quantize_model_from_checkpoint, save_quantized_model
     from recipes.runtime import export_onnx
     from recipes.storage import load, save
     from recipes.training import fine_tune

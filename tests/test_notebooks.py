@@ -61,6 +61,16 @@ def check_03(out):
     assert in_this_environment.metrics == pytest.approx(report["QAT, ONNX Runtime"].metrics)
 
 
+def check_04(out):
+    report, steps = Report.load(out), json.loads((out / "steps.json").read_text())
+    runs, errors = steps["runs"], steps["logit_errors"]
+    assert runs["LSQ, 2 bits"]["agreement"] >= 0.85 > runs["rounding, 2 bits"]["agreement"]
+    assert runs["LSQ, 2 bits"]["packed MB"] == pytest.approx(runs["rounding, 2 bits"]["packed MB"], rel=0.01)
+    assert runs["DiffQ, penalty 4"]["packed MB"] < 2.75  # it starts at 5 bits, which take 2.8
+    assert report["DiffQ"].bytes == (out / "model.h5").stat().st_size < report["float"].bytes / 10
+    assert report["DiffQ"].agreement >= 0.85 and errors["square root"] < errors["even grid"]
+
+
 def check_05(out):
     bert, lstm = Report.load(out / "bert.json"), Report.load(out / "lstm.json")
     for report in (bert, lstm):
@@ -83,6 +93,7 @@ def check_05(out):
 SMALL = "google/bert_uncased_L-2_H-128_A-2"
 QUICK_02 = {"task": "sample", "small_steps": 8, "calibration_tokens": 3000, "steps": 10, "timing_seconds": 1}
 QUICK_03 = {"model_name": SMALL, "train_rows": 64, "eval_rows": 100, "max_length": 48, "timing_seconds": 1}
+QUICK_04 = {"task": "sample", "fine_tune_rows": 0, "widths": [2], "penalties": [4], "timing_seconds": 0.2}
 QUICK_05 = {"task": "sample", "bert_steps": 45, "lstm_steps": 60, "lstm_width": 64, "timing_seconds": 0.2}
 
 
@@ -126,6 +137,11 @@ RUNS = {
         QUICK_03 | {"task": "sample", "fine_tune_epochs": 8, "fine_tune_rate": 5e-4},
         check_03,
         QUICK_03 | {"task": "sample", "fine_tune_epochs": 1, "train_rows": 16, "eval_rows": 32},
+    ),
+    "04_learned_bit_widths": (
+        QUICK_04 | {"model_name": tuned, "steps": 20},
+        check_04,
+        QUICK_04 | {"fine_tune_rows": 32, "steps": 2, "eval_rows": 32},
     ),
     "05_quantize_a_checkpoint": (QUICK_05, check_05, QUICK_05 | {"eval_rows": 100, "bert_steps": 30, "lstm_steps": 20}),
 }

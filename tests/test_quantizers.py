@@ -279,6 +279,8 @@ def test_diffq_starts_at_init_bits_and_adds_extra_bits_only_at_the_end(param, gr
     quantizer = DiffQuantizer(nn.Linear(64, 64, bias=False), group_size, init_bits=5, param=param, extra_bits=2)
     assert quantizer.model_size().item() == pytest.approx((4096 * 5 + 64) / 8 / MB)
     assert quantizer.true_model_size() == (4096 * 7 + 64) / 8 / MB
+    quantizer.extra_bits = 0
+    assert quantizer.true_model_size() == (4096 * 5 + 64) / 8 / MB
     assert len(quantizer.bits()["weight"]) == {0: 1, 1: 4096, 7: 586}[group_size]
 
 

@@ -44,7 +44,8 @@ def read_by_the_specification(path):
             read_entropy(parts, array.reshape(-1, array.shape[-1]))
         assert zlib.crc32(array.tobytes()) == entry["crc32"]
         if "zero_point" in parts:
-            offsets = np.repeat(parts["zero_point"], entry["quantized"]["group_size"])[: array.size]
+            of_groups = parts["zero_point"][parts.get("grids", ...)]
+            offsets = np.repeat(of_groups, entry["quantized"]["group_size"])[: array.size]
             array = array + offsets.astype(array.dtype).reshape(array.shape)
         tensors[name] = array
     return tensors | {name: tensors[first] for name, first in manifest["tied"].items()}
@@ -149,6 +150,16 @@ def test_the_specification_reads_a_file_with_zeros_of_both_signs_and_nan(codec, 
         assert {name: np.asarray(a).tobytes() for name, a in found.items()} == {
             n: a.tobytes() for n, a in saved.items()
         }
+
+
+def test_the_specification_covers_groups_that_share_grids(tmp_path):
+    torch.manual_seed(0)
+    quantizer = recipes.quantize.DiffQuantizer(torch.nn.Linear(64, 64), group_size=7, min_bits=1, max_bits=8)
+    quantizer.learned("weight").data.normal_(std=3)
+    expected = quantizer.get_quantized_state(packed=False)["tensors"]["weight"]
+    assert len(expected["scale"]) == 8
+    found = read_by_the_specification(recipes.save(quantizer.model, tmp_path / "model.h5"))
+    assert np.array_equal(found["weight"], expected["codes"])
 
 
 @pytest.mark.parametrize(("columns", "index_type"), [(65536, np.uint16), (65537, np.int32)])

@@ -32,6 +32,8 @@ class BaseQuantizer:
     A new method overrides ``encode``, and ``decode`` if its grid is not even.
     """
 
+    _SETTINGS: tuple[str, ...] = ()  # the numbers that encode reads, so that a change to one is noticed
+
     def __init__(
         self,
         model: nn.Module,
@@ -265,7 +267,8 @@ class BaseQuantizer:
         return Rounded(self.decode(codes).to(floats), codes)
 
     def _sources(self, weight: Weight) -> list[Tensor]:
-        return [weight.parameter, *(self.learned(name) for name in weight.names if name in self._learned)]
+        settings = torch.tensor([getattr(self, name) for name in self._SETTINGS], dtype=torch.float32)
+        return [weight.parameter, settings, *(self.learned(name) for name in weight.names if name in self._learned)]
 
 
 def _half(tensor: Tensor) -> Tensor:

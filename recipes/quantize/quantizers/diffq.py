@@ -42,6 +42,8 @@ class DiffQuantizer(BaseQuantizer):
     the final rounding. ``options`` are those of ``BaseQuantizer``.
     """
 
+    _SETTINGS = ("min_bits", "max_bits", "extra_bits")
+
     def __init__(
         self,
         model: nn.Module,

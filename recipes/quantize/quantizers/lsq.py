@@ -48,6 +48,8 @@ def best_step(weight: Tensor, bits: int) -> Tensor:
 class LSQ(BaseQuantizer):
     """One learned step for each tensor."""
 
+    _SETTINGS = ("bits",)
+
     def __init__(self, model: nn.Module, bits: int = 8, **options: Any) -> None:
         require_bits(bits=bits)
         self.bits = int(bits)
