@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from recipes.errors import InputError, require_counts, require_positive
 from recipes.quantize.quantizers import state as states
 from recipes.quantize.quantizers.attachment import Attachment, straight_through
+from recipes.quantize.quantizers.checking import checked
+from recipes.quantize.quantizers.entries import entry, needed_bits
 from recipes.quantize.quantizers.rounded import Rounded, RoundedWeights
 from recipes.quantize.quantizers.weights import MB, Weight, find_weights
 from recipes.storage.slots import find_slots
@@ -174,8 +176,8 @@ class BaseQuantizer:
         entries: dict[str, Any] = {}
         for weight in self._rounded.weights:
             values, codes = self._rounded[weight]
-            entry = states.entry(codes, values, packed) if codes else _half(values) if self.float16 else values
-            entries |= dict.fromkeys(weight.names, entry)
+            item = entry(codes, values, packed) if codes else _half(values) if self.float16 else values
+            entries |= dict.fromkeys(weight.names, item)
         return states.build(self._tensors(), entries, self.detect_bound)
 
     def restore_quantized_state(self, state: Mapping[str, Any]) -> None:
@@ -195,7 +197,7 @@ class BaseQuantizer:
     def true_model_size(self) -> float:
         """Every bit that the state needs: codes, grids, float parameters and buffers."""
         codes = {name: self._rounded[weight].codes for name, weight in self._by_name.items()}
-        return self._size({name: states.needed_bits(found) for name, found in codes.items() if found})
+        return self._size({name: needed_bits(found) for name, found in codes.items() if found})
 
     def packed_model_size(self) -> float:
         """The file that ``torch.save`` writes for the packed state."""
@@ -261,7 +263,7 @@ class BaseQuantizer:
         if not weight.rounded:
             return Rounded(_half(floats).to(floats, copy=True), None)
         try:
-            codes = states.checked(self.encode(floats, name), floats)
+            codes = checked(self.encode(floats, name), floats)
         except InputError as error:
             raise InputError(f"{name} can't be quantized. {error}") from error
         return Rounded(self.decode(codes).to(floats), codes)
