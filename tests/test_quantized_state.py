@@ -253,3 +253,33 @@ def test_distilling_with_a_penalty_sheds_bits_and_keeps_the_predictions(model, t
     assert original.task.agreement(original.using(student).predict(rows), original.predict(rows)) > 0.97
     with pytest.raises(InputError, match="learns no bits"):
         distil_quantized(LSQ(student), model, examples, penalty=1)
+
+
+@each_kind
+def test_a_part_of_a_model_is_saved_quantized_and_copied_as_the_error_advises(attach, tmp_path):
+    model = nn.Sequential(network(), nn.Linear(2, 2)).eval()
+    quantizer = attach(model)
+    expected, before = model[0](X), state(model)
+    same(recipes.load(recipes.save(model[0], tmp_path / "part.h5"), into=network(1))(X), expected)
+    same(state(model), before)
+    with pytest.raises(InputError, match="plain_model"):
+        attach(copy.deepcopy(model[0]))
+    with quantizer.plain_model():
+        part = copy.deepcopy(model[0])
+    attach(part)
+
+
+@pytest.mark.parametrize("options", [{"min_bits": 1}, {"param": "noise", "extra_bits": 1}, {"group_size": 0}])
+def test_a_restored_diffq_has_the_bits_of_the_state(options):
+    first, second = (DiffQuantizer(network(seed), **{"group_size": 7} | options) for seed in range(2))
+    second.restore_quantized_state(scatter_bits(first).get_quantized_state())
+    same(second.bits(), first.bits())
+    assert second.model_size().item() == pytest.approx(first.model_size().item(), rel=0.1)
+
+
+def test_a_restored_lsq_has_the_steps_of_the_state():
+    first, second = LSQ(network(), 16), LSQ(network(1), 16)
+    for parameter in first.parameters():
+        parameter.data.fill_(-6)
+    second.restore_quantized_state(first.get_quantized_state())
+    torch.testing.assert_close(second.parameters(), first.parameters())

@@ -5,12 +5,13 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from recipes import InputError
 from recipes.quantize import LSQ, BaseQuantizer, DiffQuantizer, UniformQuantizer
 from recipes.quantize.quantizers.diffq import add_noise
-from recipes.quantize.quantizers.lsq import lsq_round
+from recipes.quantize.quantizers.lsq import best_step, lsq_round
 from recipes.tensor import quantize_symmetric, quantized_weights
 
 MB = 2**20
@@ -228,6 +229,7 @@ def test_min_size_and_exclude_choose_the_parameters():
         return set(quantized_weights(model))
 
     assert chosen(min_size=64 * 128 * 4 / MB) == set()
+    assert chosen(exclude=None) == {"0.weight", "3.weight"}
     assert chosen(exclude=["3.*"]) == chosen(exclude="3.weight") == {"0.weight"}
     assert chosen(min_size=0, exclude=["wei*"]) == {"0.bias", "1.bias", "3.bias", "4.bias"}
     with pytest.warns(UserWarning, match="matches no parameter"):
@@ -328,6 +330,8 @@ def test_the_optimizer_gets_each_parameter_once_and_is_left_as_a_plain_model_s(a
     [
         (partial(UniformQuantizer, bits=0), "1 to 16"),
         (partial(LSQ, bits=2.5), "whole number"),
+        (partial(LSQ, exclude=[3]), "names or globs"),
+        (lambda model: LSQ(nn.Embedding(99, 64, max_norm=1)), r"max_norm.*exclude=\['weight'\]"),
         (partial(LSQ, min_size=-1), "from 0 up"),
         (partial(DiffQuantizer, group_size=-1), "group_size"),
         (partial(DiffQuantizer, max_bits=6), "init_bits <= max_bits"),
@@ -352,3 +356,150 @@ def test_a_weight_that_has_diverged_is_named_and_nothing_changes(attach):
     with pytest.raises(InputError, match=r"3\.weight can't be quantized.*NaN"):
         quantizer.quantize()
     same(model[0].weight, network()[0].weight)
+
+
+@pytest.mark.parametrize("zeros", [True, False])
+def test_lsq_at_8_bits_starts_near_the_floats_and_lets_weights_grow(zeros):
+    torch.manual_seed(0)
+    layer, x, wanted = nn.Linear(64, 64), torch.randn(256, 64), torch.randn(64, 64) * 0.15
+    layer.weight.data *= not zeros
+    floats, optimizer, quantizer = layer(x), torch.optim.Adam(layer.parameters(), 1e-2), LSQ(layer)
+    quantizer.setup_optimizer(optimizer)
+    assert (layer(x) - floats).norm() < 0.03 * floats.norm()
+    for _ in range(200):
+        optimizer.zero_grad()
+        (loss := (layer(x) - x @ wanted).square().mean()).backward()
+        optimizer.step()
+    assert loss < 2e-3
+
+
+@pytest.mark.parametrize("bits", [1, 2, 3, 4])
+def test_lsq_starts_from_the_least_error_at_low_widths(bits):
+    layer = nn.Linear(64, 64)
+    same(LSQ(layer, bits).learned("weight").data, best_step(layer.weight.data, bits).log())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("change", [torch.neg, lambda w: w / 2, lambda w: w.flip(0), lambda w: w.flip(1), torch.t])
+def test_a_change_through_data_that_keeps_the_sum_of_the_bits_is_noticed(change, dtype):
+    layer = nn.Linear(128, 128, dtype=dtype)
+    quantizer = Counting(layer)
+    quantizer.true_model_size()
+    layer.weight.data.copy_(change(layer.weight.data.clone()))
+    quantizer.true_model_size()
+    assert quantizer.calls == 2
+
+
+def test_a_change_to_a_subclass_s_own_setting_is_noticed():
+    class Mine(BaseQuantizer):
+        def encode(self, weight, name):
+            return quantize_symmetric(weight, self.bits[name])
+
+    quantizer = Mine(nn.Linear(64, 64, bias=False))
+    quantizer.bits = {}
+    for quantizer.bits["weight"] in (8, 2):
+        assert quantizer.true_model_size() == (4096 * quantizer.bits["weight"] + 64) / 8 / MB
+    assert repr(quantizer) == "Mine(Linear, float16=False, detect_bound=True, bits={'weight': 2})"
+
+
+def test_the_mode_is_that_of_the_outermost_module_that_is_called():
+    model = network()
+    quantizer = DiffQuantizer(model, init_bits=3)
+    quantizer.no_optimizer()
+    same(model[0].eval()(X), model[0](X))
+    model.eval()[0].train()(X).sum().backward()
+    assert quantizer.learned("0.weight").grad.any()
+    model.eval().training = True
+    assert not torch.equal(model(X), model(X))
+
+
+def test_a_layer_s_forward_is_quantized_too():
+    layer = nn.Linear(64, 64).eval()
+    UniformQuantizer(layer, 2)
+    same(layer.forward(X), layer(X))
+
+
+@each_kind
+def test_train_mode_keeps_the_quantized_values_inside_enter_quantize_and_under_no_grad(attach):
+    layer = nn.Linear(64, 64)
+    quantizer = attach(layer)
+    expected = layer.eval()(X)
+    with quantizer.enter_quantize():
+        same(layer.train()(X), expected)
+    quantizer.quantize()
+    with torch.no_grad():
+        layer(X)
+    quantizer.detach()
+    same(layer(X), expected)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x, use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_two_checkpointed_calls_before_one_backward_are_right_or_refused(reentrant):
+    def gradients(attach, call):
+        model, x = Checkpointed(network()), X.clone().requires_grad_()
+        model.reentrant = reentrant
+        attach(model).no_optimizer()
+        (call(model, x) * call(model, x)).sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    def whole(model, x):
+        return checkpoint(model[0], x, use_reentrant=reentrant)
+
+    with pytest.raises(InputError, match=r"backward\(\) after each call"):
+        gradients(DiffQuantizer, lambda model, x: model(x))
+    torch.testing.assert_close(gradients(DiffQuantizer, whole), gradients(DiffQuantizer, lambda m, x: m[0](x)))
+    if not reentrant:
+        torch.testing.assert_close(gradients(LSQ, lambda m, x: m(x)), gradients(LSQ, lambda m, x: m[0](x)))
+
+
+@each_kind
+@pytest.mark.parametrize("pruned", [True, False])
+def test_a_layer_that_was_replaced_or_pruned_asks_to_attach_again(attach, pruned):
+    model = network().eval()
+    quantizer = attach(model)
+    quantizer.quantize()
+    if pruned:
+        prune.l1_unstructured(model[3], "weight", 0.5)
+    else:
+        model[3] = network()[3]
+    for call in (partial(model, X), quantizer.get_quantized_state, quantizer.model_size, quantizer.quantize):
+        with pytest.raises(InputError, match=r"3\.weight has been replaced.*Attach again"):
+            call()
+    attach(model)
+    assert model(X).isfinite().all()
+    same(model[3].weight_orig if pruned else model[3].weight, network()[3].weight)
+
+
+def test_embeddings_with_sparse_or_max_norm_work_where_they_can():
+    ids, table = torch.arange(5), nn.Embedding(99, 64, sparse=True)
+    UniformQuantizer(table, qat=True)
+    table(ids).sum().backward()
+    LSQ(table).no_optimizer()
+    with pytest.raises(InputError, match=r"sparse=False.*exclude=\['weight'\]"):
+        table(ids)
+    assert table.eval()(ids).isfinite().all()
+    LSQ(table := nn.Embedding(99, 64, max_norm=1), exclude=["weight"], float16=True)
+    table.eval()(ids).sum().backward()
+
+
+def test_an_optimizer_that_would_not_train_the_quantizer_is_an_error():
+    model = network()
+    quantizer, (late, optimizer) = LSQ(model), (torch.optim.SGD(model.parameters()) for _ in range(2))
+    torch.optim.lr_scheduler.LambdaLR(late, lambda _: 1)
+    for wrong, message in ((None, "Pass a torch.optim"), (late, "make the scheduler after")):
+        with pytest.raises(InputError, match=message):
+            quantizer.setup_optimizer(wrong)
+    quantizer.setup_optimizer(optimizer)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    quantizer.clear_optimizer(optimizer)
+    with pytest.raises(InputError, match="setup_optimizer"):
+        model(X)
+    quantizer.setup_optimizer(optimizer)
+    model(X).sum().backward()
+    optimizer.step()
+    scheduler.step()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from torch import nn
 from recipes.tensor.quantized import QuantizedTensor
 
 CODES = "_recipes_codes"
-QUANTIZER = "_recipes_quantizer"  # where a module keeps the quantizer that is attached to it
+QUANTIZER = "_recipes_quantizer"  # where a model, and each part that it acts on, keeps the attached quantizer
 
 
 def remember(module: nn.Module, attribute: str, codes: QuantizedTensor) -> None:
@@ -28,10 +29,15 @@ def recall(module: nn.Module, attribute: str) -> QuantizedTensor | None:
     return codes if torch.equal(codes.dequantize().to(tensor.dtype), tensor) else None
 
 
+def attached(model: nn.Module) -> list[Any]:
+    """The quantizers that act on this module: its own, its parts', or that of a model that it is part of."""
+    return list(dict.fromkeys(vars(module)[QUANTIZER] for module in model.modules() if QUANTIZER in vars(module)))
+
+
 @contextmanager
 def as_evaluated(model: nn.Module) -> Iterator[bool]:
     """Inside, a model with a quantizer attached is a plain one that holds its quantized weights. True if it has one."""
-    quantizers = [vars(module)[QUANTIZER] for module in model.modules() if QUANTIZER in vars(module)]
+    quantizers = attached(model)
     with ExitStack() as stack:
         for quantizer in quantizers:
             stack.enter_context(quantizer.plain_model())

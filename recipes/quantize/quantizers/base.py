@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import torch
@@ -17,11 +18,12 @@ from recipes.quantize.quantizers import state as states
 from recipes.quantize.quantizers.attachment import Attachment, straight_through
 from recipes.quantize.quantizers.checking import checked
 from recipes.quantize.quantizers.entries import entry, needed_bits
+from recipes.quantize.quantizers.optimizing import OwnGroup
 from recipes.quantize.quantizers.rounded import Rounded, RoundedWeights
 from recipes.quantize.quantizers.weights import MB, Weight, find_weights
 from recipes.storage.slots import find_slots
 from recipes.tensor import QuantizedTensor
-from recipes.tensor.remembered import QUANTIZER
+from recipes.tensor.remembered import QUANTIZER, attached
 
 
 class BaseQuantizer:
@@ -34,22 +36,24 @@ class BaseQuantizer:
     A new method overrides ``encode``, and ``decode`` if its grid is not even.
     """
 
-    _SETTINGS: tuple[str, ...] = ()  # the numbers that encode reads, so that a change to one is noticed
+    noisy: bool = False  # whether stand_in draws random numbers
 
     def __init__(
         self,
         model: nn.Module,
         min_size: float = 0.01,
         float16: bool = False,
-        exclude: Iterable[str] = (),
+        exclude: Iterable[str] | None = (),
         detect_bound: bool = True,
     ) -> None:
-        parts = model.modules() if isinstance(model, nn.Module) else ()
-        earlier = [vars(part)[QUANTIZER] for part in parts if QUANTIZER in vars(part)]
+        earlier = attached(model) if isinstance(model, nn.Module) else []
         theirs = {id(parameter) for quantizer in earlier for parameter in quantizer.parameters()}
         self._weights = [w for w in find_weights(model, min_size, exclude) if id(w.parameter) not in theirs]
-        if any("_call_impl" in vars(part) for part in model.modules()) and not earlier:
-            raise InputError("This module is part of a model that has a quantizer. Call that one's detach() first.")
+        if any(quantizer.model not in model.modules() for quantizer in earlier):
+            raise InputError(
+                "This module is, or was copied from, part of a model that has a quantizer. Call that one's detach() "
+                "before you take or copy the part, or copy it inside `with quantizer.plain_model():`."
+            )
         for quantizer in earlier:
             quantizer.unquantize()
             quantizer.detach()
@@ -57,11 +61,16 @@ class BaseQuantizer:
         self._by_name = {weight.names[0]: weight for weight in self._weights if weight.rounded}
         starts = {name: self.start_learning(w.parameter.detach()) for name, w in self._by_name.items()}
         self._learned = {name: nn.Parameter(start) for name, start in starts.items() if start is not None}
-        self._optimized = not self._learned
+        self._group = OwnGroup()
+        self._held = False  # inside enter_quantize
         changed = [weight for weight in self._weights if weight.rounded or float16]
-        self._rounded = RoundedWeights(changed, self._round, self._sources)
-        self._attachment = Attachment(model, changed, self._stand_ins)
+        self._rounded = RoundedWeights(changed, self._round, self._sources, self._settings)
+        self._attachment = Attachment(model, changed, self._stand_ins, self.noisy)
         self._attach()
+
+    def __repr__(self) -> str:
+        shown = [f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and _plain(value)]
+        return f"{type(self).__name__}({', '.join([type(self.model).__name__, *shown])})"
 
     # What a method defines. ``name`` is the parameter's, and ``weight`` is not to be changed.
 
@@ -83,33 +92,41 @@ class BaseQuantizer:
         """The first value of ``self.learned(name)``, for a method that has parameters of its own."""
         return None
 
+    def resume_learning(self, weight: Tensor, codes: QuantizedTensor) -> Tensor | None:
+        """The value of ``self.learned(name)`` for a weight that was restored from these codes. None leaves it."""
+        return None
+
     # The weights
 
     def quantize(self) -> bool:
         """Put the quantized values into the parameters. False if they were there already."""
+        self._require_in_place(self._rounded.weights)
         if self._rounded.floats is not None:
             return False
         self._rounded.swap_in()
         return True
 
     def unquantize(self) -> None:
-        """Put the floats back, as a call in train mode also does. A value written since ``quantize`` stays."""
+        """Put the floats back, as a training call also does. A value written since ``quantize`` stays."""
         self._rounded.swap_out()
 
     @contextmanager
     def enter_quantize(self) -> Iterator[None]:
         """``quantize``, and afterwards leave the parameters as they were."""
-        ours = self.quantize()
+        ours, held = self.quantize(), self._held
         try:
+            self._held = True
             yield
         finally:
+            self._held = held
             if ours:
                 self.unquantize()
 
     def detach(self) -> None:
         """Leave a plain model, with the values that its parameters hold: call ``quantize`` first to keep those."""
         if self._attached():
-            del vars(self.model)[QUANTIZER]
+            for module in {self.model, *self._attachment.below}:
+                del vars(module)[QUANTIZER]
             self._attachment.stop()
             for name, module, attribute in self._homes():
                 self._learned[name] = module._parameters.pop(attribute)  # type: ignore[assignment]
@@ -117,13 +134,13 @@ class BaseQuantizer:
     @contextmanager
     def plain_model(self) -> Iterator[nn.Module]:
         """Inside, the model is quantized and detached. This is how ``save`` and ``export_onnx`` see it."""
-        attached = self._attached()
+        was_attached = self._attached()
         with self.enter_quantize():
             self.detach()
             try:
                 yield self.model
             finally:
-                if attached:
+                if was_attached:
                     self._attach()
 
     # The optimizer
@@ -143,29 +160,16 @@ class BaseQuantizer:
         """Give the quantizer's parameters a group of their own, with no weight decay. Do it before a scheduler."""
         if lr != 0:
             require_positive(lr=lr)
-        self.clear_optimizer(optimizer)
-        if self._learned:
-            own: list[Any] = self.parameters()
-            if "param_names" in optimizer.param_groups[0]:  # then every group must have names
-                own = [(f"{name}_learned", self.learned(name)) for name in self._learned]
-            optimizer.add_param_group({"params": own, "lr": lr, "weight_decay": 0.0, **options})
-        self._optimized = True
+        own = {f"{name}_learned": self.learned(name) for name in self._learned}
+        self._group.add(optimizer, own, **{"lr": lr, "weight_decay": 0.0} | options)
 
     def clear_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """Take the quantizer's parameters, and their state, out of the optimizer."""
-        own = set(self.parameters())
-        for group in [group for group in optimizer.param_groups if own.intersection(group["params"])]:
-            kept = [parameter not in own for parameter in group["params"]]
-            for key in {"params", "param_names"} & set(group):
-                group[key][:] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
-            if not any(kept):
-                optimizer.param_groups[:] = [other for other in optimizer.param_groups if other is not group]
-        for parameter in own:
-            optimizer.state.pop(parameter, None)
+        """Take the quantizer's parameters, and their state, out of the optimizer. To train on, set one up again."""
+        self._group.remove(optimizer, self.parameters())
 
     def no_optimizer(self) -> None:
         """Say that you see to the quantizer's parameters, as an optimizer made from ``model.parameters()`` does."""
-        self._optimized = True
+        self._group.waived = True
 
     # The state, and sizes in MB of 2^20 bytes
 
@@ -173,12 +177,12 @@ class BaseQuantizer:
         """The quantized model and its buffers, as plain data for ``torch.save``. ``torch_pack`` changes nothing."""
         if odd := [m for m in self.model.modules() if type(m).get_extra_state is not nn.Module.get_extra_state]:
             raise InputError(f"A {type(odd[0]).__name__} has state that is not a tensor. Keep that in a buffer.")
-        entries: dict[str, Any] = {}
+        tensors, entries = self._tensors(), dict[str, Any]()
         for weight in self._rounded.weights:
             values, codes = self._rounded[weight]
             item = entry(codes, values, packed) if codes else _half(values) if self.float16 else values
             entries |= dict.fromkeys(weight.names, item)
-        return states.build(self._tensors(), entries, self.detect_bound)
+        return states.build(tensors, entries, self.detect_bound)
 
     def restore_quantized_state(self, state: Mapping[str, Any]) -> None:
         """Replace the model's weights by the state's. It computes with just those until they are trained again."""
@@ -186,16 +190,20 @@ class BaseQuantizer:
         self.unquantize()
         states.write(found, self._tensors())
         for weight in self._rounded.weights:
-            self._rounded.keep(weight, Rounded(weight.parameter.detach().clone(), found[weight.names[0]][1]))
+            values, name = weight.parameter.detach().clone(), weight.names[0]
+            codes = found[name][1]
+            if codes and name in self._learned and (resumed := self.resume_learning(values, codes)) is not None:
+                self.learned(name).data.copy_(resumed)
+            self._rounded.keep(weight, Rounded(values, codes))
         self.quantize()
 
     def model_size(self) -> Tensor:
         """An estimate to add to the loss. It has a gradient where the bits are learned."""
-        device = self._weights[0].parameter.device if self._weights else None
-        return torch.tensor(self.true_model_size(), device=device)
+        return torch.tensor(self.true_model_size(), device=next(self.model.parameters(), torch.empty(0)).device)
 
     def true_model_size(self) -> float:
         """Every bit that the state needs: codes, grids, float parameters and buffers."""
+        self._require_in_place(self._rounded.weights)
         codes = {name: self._rounded[weight].codes for name, weight in self._by_name.items()}
         return self._size({name: needed_bits(found) for name, found in codes.items() if found})
 
@@ -226,9 +234,14 @@ class BaseQuantizer:
     # The workings
 
     def _tensors(self) -> dict[str, Tensor]:
+        self._require_in_place(self._rounded.weights)
         own = set(self.parameters())
         slots = find_slots(self.model).items()
         return {name: slot.tensor for name, slot in slots if not slot.derived and slot.tensor not in own}
+
+    def _require_in_place(self, weights: Iterable[Weight]) -> None:
+        for weight in weights:
+            weight.require_in(self.model)
 
     def _attached(self) -> bool:
         return vars(self.model).get(QUANTIZER) is self
@@ -237,7 +250,8 @@ class BaseQuantizer:
         # As the model's parameters, ours are moved, zeroed, synchronised and checkpointed with it.
         for name, module, attribute in self._homes():
             module.register_parameter(attribute, self._learned[name])
-        vars(self.model)[QUANTIZER] = self
+        for module in {self.model, *self._attachment.below}:
+            vars(module)[QUANTIZER] = self
         self._attachment.start()
 
     def _homes(self) -> Iterator[tuple[str, nn.Module, str]]:
@@ -245,17 +259,21 @@ class BaseQuantizer:
             module, attribute = self._by_name[name].places[0]
             yield name, module, f"{attribute}_learned"
 
-    def _stand_ins(self, weights: Sequence[Weight]) -> dict[Weight, Tensor]:
-        if not self.model.training:
-            if self._rounded.floats is not None:
-                return {}
+    def _stand_ins(self, weights: Sequence[Weight], training: bool) -> dict[Weight, Tensor]:
+        self._require_in_place(weights)
+        if self._rounded.floats is not None and (self._held or not training or not torch.is_grad_enabled()):
+            return {}
+        if not training:
             return {weight: straight_through(weight.parameter, self._rounded[weight].values) for weight in weights}
-        if not self._optimized:
+        if self._learned and not (self._group.added or self._group.waived):
             raise InputError(
                 f"This {type(self).__name__} has parameters of its own to train. Call its setup_optimizer(optimizer), "
                 "or no_optimizer() if you see to them. To evaluate, call model.eval() first."
             )
-        self._rounded.forget()
+        learning = [weight for weight in weights if weight.names[0] in self._learned and weight.parameter.requires_grad]
+        if sparse := [weight.names[0] for weight in learning if weight.has("sparse")]:
+            raise InputError(f"This method needs dense gradients. Set sparse=False, or pass exclude={sparse}.")
+        self._rounded.forget(weights)
         return {weight: self.stand_in(weight.parameter, weight.names[0]) for weight in weights if weight.rounded}
 
     def _round(self, weight: Weight) -> Rounded:
@@ -269,8 +287,17 @@ class BaseQuantizer:
         return Rounded(self.decode(codes).to(floats), codes)
 
     def _sources(self, weight: Weight) -> list[Tensor]:
-        settings = torch.tensor([getattr(self, name) for name in self._SETTINGS], dtype=torch.float32)
-        return [weight.parameter, settings, *(self.learned(name) for name in weight.names if name in self._learned)]
+        return [weight.parameter, *(self.learned(name) for name in weight.names if name in self._learned)]
+
+    def _settings(self) -> str:
+        return repr({name: value for name, value in vars(self).items() if name != "_held" and _plain(value)})
+
+
+def _plain(value: Any) -> bool:
+    """Whether it is a number, a string or None, or a container of only those."""
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return all(map(_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Number | str | None)
 
 
 def _half(tensor: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class DiffQuantizer(BaseQuantizer):
     the final rounding. ``options`` are those of ``BaseQuantizer``.
     """
 
-    _SETTINGS = ("min_bits", "max_bits", "extra_bits")
+    noisy = True
 
     def __init__(
         self,
@@ -85,6 +85,16 @@ class DiffQuantizer(BaseQuantizer):
         groups = -(-weight.numel() // self._group_size(weight))
         return torch.full((groups,), share, device=weight.device).logit(eps=1e-3)
 
+    def resume_learning(self, weight: Tensor, codes: QuantizedTensor) -> Tensor:
+        widths = torch.full_like(codes.scale, codes.bits)
+        if codes.grids is not None:  # they span one range, so a grid's step tells its bits
+            widths = (1 + (2**codes.bits - 1) * codes.scale.min() / codes.scale).log2().round()
+            widths = widths if codes.offset is None else widths.where(codes.offset == 0, 1)
+        bits = codes.spread(widths).flatten()[:: self._group_size(weight)] - self.extra_bits
+        bits, low, high = bits.clamp(min=1), self._scale(self.min_bits), self._scale(self.max_bits)
+        level = bits if self.param == "bits" else (2**bits - 1).log2()
+        return ((level - low) / (high - low or 1)).logit(eps=1e-3)
+
     def bits(self) -> dict[str, Tensor]:
         """For each quantized parameter, the whole number of bits that each of its groups is stored in."""
         return {name: self._final_bits(name) for name in self._by_name}
@@ -97,6 +107,7 @@ class DiffQuantizer(BaseQuantizer):
 
     def model_size(self) -> Tensor:
         """The MB with the bits as they are, unrounded. It leaves out the cost of listing each group's bits."""
+        self._require_in_place(self._by_name.values())
         bits = {name: self._total(w.parameter, self._real_bits(name)) for name, w in self._by_name.items()}
         return self._size(bits) if bits else super().model_size()
 

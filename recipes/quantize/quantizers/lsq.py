@@ -4,8 +4,9 @@ Only the rounding is passed straight through. So a weight that is clipped gets n
 up, while the rounding errors of the others pull it down.
 
 Departures from the paper: ``log s`` is what is learned, so a step stays positive and one learning rate suits every
-tensor, with no gradient scale. It starts where the squared error is least, which a short run needs. And at 1 bit,
-which the paper leaves out, the two values are ``-s`` and ``s``.
+tensor, with no gradient scale. It starts where the squared error is least, which a short run needs; from 5 bits
+up, at no less than half the paper's start, which leaves the weights room to grow. And at 1 bit, which the paper leaves
+out, the two values are ``-s`` and ``s``.
 """
 
 from __future__ import annotations
@@ -45,10 +46,19 @@ def best_step(weight: Tensor, bits: int) -> Tensor:
     return steps[((lsq_round(centres, steps[:, None], bits) - centres).square() @ counts).argmin()]
 
 
+def first_step(weight: Tensor, bits: int) -> Tensor:
+    """The best step, or a wider one where bits can be spared: a weight beyond the grid's end has no gradient."""
+    if bits > 1 and not weight.any():  # take the weights that a new layer of this shape would have
+        inputs = weight[0].numel() if weight.ndim > 1 else weight.numel()
+        weight = torch.linspace(-1, 1, _BINS) * inputs**-0.5
+    step = best_step(weight, bits)
+    if bits <= 4:
+        return step
+    return step.clamp(min=float(weight.float().abs().mean()) / round((2 ** (bits - 1) - 1) ** 0.5))
+
+
 class LSQ(BaseQuantizer):
     """One learned step for each tensor."""
-
-    _SETTINGS = ("bits",)
 
     def __init__(self, model: nn.Module, bits: int = 8, **options: Any) -> None:
         require_bits(bits=bits)
@@ -56,7 +66,12 @@ class LSQ(BaseQuantizer):
         super().__init__(model, **options)
 
     def start_learning(self, weight: Tensor) -> Tensor:
-        return best_step(weight, self.bits).log().to(weight.device)
+        return first_step(weight, self.bits).log().to(weight.device)
+
+    def resume_learning(self, weight: Tensor, codes: QuantizedTensor) -> Tensor:
+        if codes.bits == self.bits and len(codes.scale) == 1 and codes.codes.min() < 0 and not codes.zero_point.any():
+            return codes.scale[0].log()
+        return self.start_learning(weight)
 
     def stand_in(self, weight: Tensor, name: str) -> Tensor:
         return lsq_round(weight.float(), self.learned(name).float().exp(), self.bits).to(weight.dtype)

@@ -25,7 +25,7 @@ def restore_quantized_state(model: nn.Module, state: Mapping[str, Any]) -> None:
     """Put a quantized state's weights and buffers into ``model``. One that doesn't fit is refused before any change."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}. Pass a torch.nn.Module, and then the state.")
-    if QUANTIZER in vars(model):
+    if QUANTIZER in vars(model) and vars(model)[QUANTIZER].model is model:
         vars(model)[QUANTIZER].restore_quantized_state(state)
         return
     slots = {name: slot for name, slot in find_slots(model).items() if not slot.derived}

@@ -14,8 +14,6 @@ from recipes.tensor.packing import require_bits
 class UniformQuantizer(BaseQuantizer):
     """Train mode computes with the floats, or with ``qat`` with the rounded values and a straight-through gradient."""
 
-    _SETTINGS = ("bits",)
-
     def __init__(self, model: nn.Module, bits: int = 8, qat: bool = False, **options: Any) -> None:
         require_bits(bits=bits)
         self.bits, self.qat = int(bits), qat

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,9 +30,25 @@ class Weight:
         module, attribute = self.places[0]
         return module._parameters[attribute]  # type: ignore[return-value]
 
+    def require_in(self, model: nn.Module) -> None:
+        for name, (module, attribute) in zip(self.names, self.places, strict=True):
+            found: Any = model
+            for step in name.split(".")[:-1]:
+                found = getattr(found, "_modules", {}).get(step)
+            if found is not module or module._parameters.get(attribute) is None:
+                raise InputError(
+                    f"{name} has been replaced, pruned or removed since the quantizer was attached. "
+                    "Attach again, by making a new quantizer for the model."
+                )
 
-def find_weights(model: nn.Module, min_size: float, exclude: Iterable[str]) -> list[Weight]:
-    """Every float parameter, once."""
+    def has(self, option: str) -> bool:
+        """Whether it is the table of an embedding that has this option set."""
+        tables = [module for module, _ in self.places if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+        return any(getattr(table, option) for table in tables)
+
+
+def find_weights(model: nn.Module, min_size: float, exclude: Iterable[str] | None) -> list[Weight]:
+    """Every float parameter that can have a stand-in, once."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if not isinstance(min_size, Real) or not min_size >= 0:
@@ -43,13 +60,17 @@ def find_weights(model: nn.Module, min_size: float, exclude: Iterable[str]) -> l
         if isinstance(slot.tensor, nn.Parameter) and torch.is_floating_point(slot.tensor):
             uses.setdefault(id(slot.tensor), []).append(name)
     excluded = set()
-    for pattern in [exclude] if isinstance(exclude, str) else exclude:
+    for pattern in [exclude] if isinstance(exclude, str) or not isinstance(exclude, Iterable | None) else exclude or ():
+        if not isinstance(pattern, str):
+            raise InputError(
+                f"exclude has an item of type {type(pattern).__name__}. Pass names or globs, like 'head.*'."
+            )
         found = {name for name in slots if fnmatchcase(name, pattern) or fnmatchcase(name.split(".")[-1], pattern)}
         if not found:
             hint = f"It is a glob for a whole name or its last part; try '*{pattern.strip('*')}*'."
             warnings.warn(f"exclude={pattern!r} matches no parameter. {hint}", stacklevel=4)
         excluded |= found
-    return [
+    weights = [
         Weight(
             tuple(names),
             tuple((slots[name].module, slots[name].attribute) for name in names),
@@ -57,3 +78,6 @@ def find_weights(model: nn.Module, min_size: float, exclude: Iterable[str]) -> l
         )
         for names in uses.values()
     ]
+    if renormed := [weight.names[0] for weight in weights if weight.rounded and weight.has("max_norm")]:
+        raise InputError(f"An embedding with max_norm rewrites its weight at each call. Pass exclude={renormed}.")
+    return [weight for weight in weights if not weight.has("max_norm")]
