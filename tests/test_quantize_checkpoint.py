@@ -19,6 +19,7 @@ from torch.ao import quantization
 
 from recipes import InputError, cli, load_quantized_model, save_quantized_model
 from recipes import quantize_model_from_checkpoint as quantize
+from recipes.quantize import DiffQuantizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*qnnpack incorrectly ignores")
 FIXTURE = Path(__file__).parent / "fixtures" / "quantized-format-1.pth"
@@ -226,6 +227,19 @@ def test_a_trainer_folder_that_has_moved_gives_the_named_checkpoint(trainer_run,
     assert same(quantize(trainer_run, name), expected) and same(quantize(folder), expected)
 
 
+def test_a_run_with_a_learned_quantizer_loads_into_a_model_that_has_one(tmp_path):
+    model, blank = make_model("bert").eval(), make_model("bert", initializer_range=0.01)
+    quantizer = DiffQuantizer(model, init_bits=3, min_size=0.001)
+    model.save_pretrained(tmp_path)
+    for given in (None, blank):
+        with pytest.raises(InputError, match=r"quantizer attached.*weight_learned.*model="):
+            quantize(tmp_path, model=given)
+    DiffQuantizer(blank, min_size=0.001).quantize()
+    path = save_quantized_model(quantize(tmp_path, model=blank), tmp_path)
+    with quantizer.plain_model():
+        assert same(load_quantized_model(path, into=blank), pytorch(model))
+
+
 def test_best_is_never_guessed(trainer_run, tmp_path):
     shutil.copytree(trainer_run / "checkpoint-9", tmp_path / "checkpoint-9")
     with pytest.raises(InputError, match=r"checkpoint-2, is gone\. Choose from: checkpoint-9, last"):
@@ -298,6 +312,24 @@ def test_a_checkpoint_that_is_cut_short_is_bad_input(logdir, cut):
         quantize(logdir, model=Net())
 
 
+def test_a_full_name_comes_first_and_a_shared_stem_is_refused(tmp_path):
+    names = ["s.pth", "s.pt", "model_best.pth.tar"]
+    for seed, name in enumerate(names):
+        torch.save(net(seed).state_dict(), tmp_path / name)
+    for seed, name in [*enumerate(names), (2, "model_best")]:
+        assert same(quantize(tmp_path, name, model=Net()), pytorch(net(seed)))
+    with pytest.raises(InputError, match=r"could be s\.pt or s\.pth"):
+        quantize(tmp_path, "s", model=Net())
+
+
+def test_untied_weights_do_not_load_into_a_tied_model(from_state):
+    tied, untied = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2))
+    tied[1].weight = tied[0].weight
+    from_state(tied)
+    with pytest.raises(InputError, match=r"ties 1\.weight to 0\.weight"):
+        from_state(tied, untied.state_dict())
+
+
 def test_missing_and_surplus_weights_are_named(from_state):
     state = net().state_dict()
     state["extra.bias"] = state.pop("head.1.bias")
@@ -368,6 +400,13 @@ def test_a_model_that_is_one_layer_is_quantized_too(from_state, tmp_path, kind):
     layer, x = kind(4, 3), torch.randn(2, 5, 4)
     loaded = load_quantized_model(save_quantized_model(from_state(layer), tmp_path), into=kind(4, 3))
     assert same(loaded, pytorch(nn.Sequential(layer)), x) and not same(loaded, layer, x)
+
+
+def test_recurrent_layers_still_have_flatten_parameters(from_state, tmp_path):
+    model = from_state(net())
+    for each in (model, copy.deepcopy(model), load_quantized_model(save_quantized_model(model, tmp_path), into=Net())):
+        each.lstm.flatten_parameters()
+        each.gru.flatten_parameters()
 
 
 def test_torchs_own_transformer_runs_once_quantized(from_state, tmp_path):

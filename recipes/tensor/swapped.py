@@ -148,6 +148,8 @@ def _swap(model: nn.Module, made: Mapping[str, nn.Module]) -> nn.Module:
     for new, old in {new: model.get_submodule(path) for path, new in made.items()}.items():
         vars(new).update({name: hooks for name, hooks in vars(old).items() if name.startswith("_forward_")})
         vars(new)[_ENGINE] = torch.backends.quantized.engine
+        if isinstance(new, dynamic.LSTM | dynamic.GRU):
+            vars(new)["flatten_parameters"] = _nothing
         if type(new) in _TABLES.values() and _contiguous not in new._forward_pre_hooks.values():
             new.register_forward_pre_hook(_contiguous)
     if "" in made:
@@ -161,6 +163,10 @@ def _swap(model: nn.Module, made: Mapping[str, nn.Module]) -> nn.Module:
             elif isinstance(module, nn.TransformerEncoder):
                 module.use_nested_tensor = False
     return model.eval()
+
+
+def _nothing() -> None:
+    """Many a forward calls ``flatten_parameters``, which only cuDNN needs and the quantized layers lack."""
 
 
 def _contiguous(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from recipes.errors import InputError, unknown
 from recipes.quantize.checkpoints.reading import read_file, read_json
 
-SUFFIXES = (".pth", ".ckpt", ".pt", ".bin", ".safetensors")
+SUFFIXES = (".pth", ".ckpt", ".pt", ".bin", ".safetensors", ".pth.tar")
 
 
 def find_checkpoint(logdir: str | os.PathLike[str], name: str = "best", *, trust_code: bool = False) -> Path:
@@ -29,12 +30,11 @@ def find_checkpoint(logdir: str | os.PathLike[str], name: str = "best", *, trust
             f"{folder} has no checkpoints: no checkpoint-N folder with a whole model, and no {', '.join(SUFFIXES)} "
             "file in it or in checkpoints/. Pass the folder of one training run, or a checkpoint file."
         )
-    for spelling in (name, short_name(name), f"{name}_full"):
-        if spelling in found:
-            return found[spelling]
+    if path := _named(name, found) or _named(f"{name}_full", found):
+        return path
     if name == "best":
-        if (recorded := _recorded_best(folder, found, trust_code)) in found:
-            return found[recorded]
+        if (recorded := _recorded_best(folder, found, trust_code)) and (path := _named(recorded, found)):
+            return path
         why = f"its best checkpoint, {recorded}, is gone" if recorded else "it recorded no best checkpoint"
         raise InputError(f"There is no 'best' in {folder}: {why}. Choose from: {', '.join(found)}.")
     raise unknown("checkpoint", name, found)
@@ -54,8 +54,18 @@ def weight_files(checkpoint: Path) -> list[Path]:
 
 def short_name(name: str) -> str:
     """A checkpoint's name without folders or a file suffix. Other dots stay, as in Catalyst's ``train.3``."""
-    path = PureWindowsPath(name)  # it splits at both kinds of slash
-    return path.stem if path.suffix in SUFFIXES else path.name
+    last = PureWindowsPath(name).name  # it splits at both kinds of slash
+    return next((last.removesuffix(suffix) for suffix in SUFFIXES if last.endswith(suffix)), last)
+
+
+def _named(name: str, found: Mapping[str, Path]) -> Path | None:
+    """The one of this full name, or else the only one of this short name."""
+    if (last := PureWindowsPath(name).name) in found:
+        return found[last]
+    alike = [key for key in found if short_name(name) in (key, short_name(found[key].name))]
+    if len({found[key] for key in alike}) > 1:
+        raise InputError(f"Checkpoint {name!r} could be {' or '.join(alike)}. Pass one of those names in full.")
+    return found[alike[0]] if alike else None
 
 
 def _trainer_checkpoints(folder: Path) -> dict[str, Path]:
@@ -70,7 +80,9 @@ def _trainer_checkpoints(folder: Path) -> dict[str, Path]:
 
 def _checkpoint_files(folder: Path) -> dict[str, Path]:
     paths = [*sorted(folder.glob("*")), *sorted(folder.glob("checkpoints/*"))]
-    return {path.stem: path for path in paths if path.suffix in SUFFIXES and path.is_file()}
+    files = {path.name: path for path in paths if path.name.endswith(SUFFIXES) and path.is_file()}
+    uses = Counter(map(short_name, files))
+    return {short_name(name) if uses[short_name(name)] == 1 else name: path for name, path in files.items()}
 
 
 def _recorded_best(folder: Path, found: Mapping[str, Path], trust_code: bool) -> str:
@@ -83,4 +95,4 @@ def _recorded_best(folder: Path, found: Mapping[str, Path], trust_code: bool) ->
         saved = [each for each in saved if isinstance(each, Mapping) and isinstance(each.get("callbacks"), Mapping)]
         latest: Any = max(saved, key=lambda each: each.get("global_step", 0), default={"callbacks": {}})
         noted = [state.get("best_model_path") for state in latest["callbacks"].values() if isinstance(state, Mapping)]
-    return next((short_name(path) for path in noted if path and isinstance(path, str)), "")
+    return next((PureWindowsPath(path).name for path in noted if path and isinstance(path, str)), "")

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from recipes.errors import InputError, first_line
-from recipes.storage.slots import find_slots, listed
+from recipes.storage.slots import Slot, find_slots, listed
+from recipes.tensor.remembered import attached
 
 _WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to a name
 
@@ -25,9 +26,12 @@ def float_copy(model: nn.Module, argument: str) -> nn.Module:
     attributes = [value for module in model.modules() for value in vars(module).values()]
     computed = {id(value): value.detach() for value in attributes if torch.is_tensor(value) and not value.is_leaf}
     try:
-        return copy.deepcopy(model, computed).cpu().float().eval()
+        model = copy.deepcopy(model, computed)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"{argument}= can't be copied ({first_line(error)}). Pass a newly built model.") from error
+    for quantizer in attached(model):
+        quantizer.unquantize()
+    return model.cpu().float().eval()
 
 
 def fill(model: nn.Module, weights: Mapping[str, Any], source: object) -> nn.Module:
@@ -38,7 +42,8 @@ def fill(model: nn.Module, weights: Mapping[str, Any], source: object) -> nn.Mod
     weights = {name: value for name, value in weights.items() if name not in slots or not slots[name].derived}
     given = {id(slots[name].tensor): value for name, value in weights.items() if name in slots}
     weights = {n: given[id(s.tensor)] for n, s in slots.items() if id(s.tensor) in given and not s.derived} | weights
-    if faults := misfits(weights, wanted):
+    refuse_learned([name for name in weights if name not in wanted], source)
+    if faults := misfits(weights, wanted) or _untied(weights, slots):
         raise InputError(f"{source} doesn't fit the {type(model).__name__}: {faults}. Use the model that was trained.")
     wanted.update(weights)  # this dict also carries the layers' version numbers
     try:
@@ -63,6 +68,23 @@ def misfits(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
 def describe_faults(missing: Collection[str], surplus: Collection[str], shapes: Collection[str]) -> str:
     faults = {"missing weights: ": missing, "surplus weights: ": surplus, "another shape: ": shapes}
     return "; ".join(lead + listed(names) for lead, names in faults.items() if names)
+
+
+def refuse_learned(surplus: Collection[str], source: object) -> None:
+    if learned := sorted(name for name in surplus if name.endswith("_learned")):
+        raise InputError(
+            f"{source} was saved with a quantizer attached, whose parameters are surplus weights: {listed(learned)}. "
+            "Build the model, attach a DiffQuantizer or LSQ with the run's settings, and pass it as model=."
+        )
+
+
+def _untied(weights: Mapping[str, Any], slots: Mapping[str, Slot]) -> str:
+    firsts: dict[int, str] = {}
+    for name in (name for name in slots if name in weights):
+        first = firsts.setdefault(id(slots[name].tensor), name)
+        if weights[first] is not weights[name] and not torch.equal(weights[first], weights[name]):
+            return f"the model ties {name} to {first}, and in the file they differ"
+    return ""
 
 
 def _shape(value: Any) -> object:

@@ -16,6 +16,7 @@ from recipes.quantize.checkpoints.finding import find_checkpoint, weight_files
 from recipes.quantize.checkpoints.fitting import fill, float_copy
 from recipes.quantize.checkpoints.reading import read_weights
 from recipes.quantize.checkpoints.trainer import load_pretrained
+from recipes.tensor.remembered import attached
 from recipes.tensor.swapped import check_settings, quantize_layers
 
 
@@ -63,6 +64,9 @@ def quantize_model_from_checkpoint(
             f"{checkpoint} has no config to rebuild its model from. Build the model in Python, and call "
             "recipes.quantize_model_from_checkpoint with model=."
         )
+    for quantizer in attached(trained):
+        quantizer.quantize()
+        quantizer.detach()
     return quantize_layers(trained, qconfig_spec, dtype, backend)
 
 
@@ -71,7 +75,8 @@ def _load_into(model: nn.Module, checkpoint: Path, trust_code: bool) -> nn.Modul
     try:
         return fill(model, weights, checkpoint)
     except InputError:
-        if not (checkpoint.is_dir() and hasattr(model, "from_pretrained") and hasattr(model, "config")):
+        pretrained = checkpoint.is_dir() and hasattr(model, "from_pretrained") and hasattr(model, "config")
+        if not pretrained or attached(model):
             raise
     # transformers saves some weights under other names than they have in memory, and only it knows which.
     return fill(model, load_pretrained(checkpoint, trust_code, like=model).state_dict(), checkpoint)

@@ -17,6 +17,7 @@ from recipes.errors import InputError, first_line
 from recipes.quantize.checkpoints.finding import short_name
 from recipes.quantize.checkpoints.fitting import float_copy, misfits
 from recipes.quantize.checkpoints.reading import FORMAT_KEY
+from recipes.tensor.remembered import attached
 from recipes.tensor.swapped import PlainState, check_settings, engines, plain_state, restore_state
 
 FORMAT = 1
@@ -52,6 +53,8 @@ def load_quantized_model(path: str | os.PathLike[str], into: nn.Module, *, backe
     """
     check_settings(None, "qint8", backend)
     state, model = _read(Path(path).expanduser()), float_copy(into, "into")
+    for quantizer in attached(model):
+        quantizer.detach()
     own = plain_state(model)
     for name in (f"{layer}.bias".lstrip(".") for layer in state.layers):  # qnnpack turns no bias into one of zeros
         for one, other in ((state, own), (own, state)):

@@ -12,7 +12,7 @@ from torch import nn
 from recipes.errors import InputError, first_line
 from recipes.models.checkpoint import TRANSFORMERS_5, quiet_transformers
 from recipes.quantize.checkpoints.finding import weight_files
-from recipes.quantize.checkpoints.fitting import describe_faults
+from recipes.quantize.checkpoints.fitting import describe_faults, refuse_learned
 from recipes.quantize.checkpoints.reading import read_file, read_json
 
 
@@ -29,6 +29,7 @@ def load_pretrained(folder: Path, trust_code: bool, like: Any = None) -> nn.Modu
             model, info = kind.from_pretrained(folder, output_loading_info=True, **options)
     except Exception as error:
         raise InputError(f"Can't load {folder} ({first_line(error)}). Build the model and pass model=.") from error
+    refuse_learned(info["unexpected_keys"], folder)
     shapes = [key if isinstance(key, str) else key[0] for key in info["mismatched_keys"]]
     if faults := describe_faults(sorted(info["missing_keys"]), sorted(info["unexpected_keys"]), sorted(shapes)):
         raise InputError(f"{folder} doesn't fit the {type(model).__name__}: {faults}. Pass the right one as model=.")
