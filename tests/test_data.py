@@ -134,7 +134,7 @@ def test_columns_are_renamed_and_the_rest_dropped():
         ("SST-2", "Did you mean 'sst2'"),
         ([], "has no rows"),
         (7, "data is a int"),
-        (datasets.Dataset.from_dict({"review": ["a"]}), r"no column 'text', only \['review'\]"),
+        (datasets.Dataset.from_dict({"stars": [1]}), r"no column 'text', only \['stars'\]"),
         (datasets.Dataset.from_dict({"text": ["a", None]}), "Row 1 .* has no 'text'"),
         (datasets.Dataset.from_dict({"text": [1]}), "not text"),
         (datasets.DatasetDict(other=datasets.Dataset.from_dict({"text": ["a"]})), "splits"),

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import difflib
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import datasets
+import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from recipes.data import glue, squad
+from recipes.data import glue, readers, squad
+from recipes.data.columns import Column, plain
+from recipes.data.rows import recorded, standard
+from recipes.data.table import Table, from_frame, from_items
 from recipes.errors import InputError, first_line, unknown
 from recipes.progress import waiting
 
-Data: TypeAlias = str | list[str] | list[dict[str, Any]] | datasets.Dataset | datasets.DatasetDict
+Data: TypeAlias = str | os.PathLike | Sequence[Any] | pd.DataFrame | pd.Series | datasets.Dataset | datasets.DatasetDict
 
 NAMES = (*glue.GLUE, "squad", "sample")
-_HELD_OUT = ("validation", "valid", "val", "dev", "test")  # the first of these that a DatasetDict has
-_OWN_ROWS = "For your own rows, pass a datasets.Dataset from Python: see its from_csv, from_pandas and from_dict."
+_HELD_OUT = ("validation", "valid", "val", "dev", "test")  # the first of these that a DatasetDict or a folder has
+_HUB_NAME = r"(\w[\w.-]*/[\w.-]+)(?::(.+))?"
 
 
 class DataUnavailable(InputError):
@@ -28,36 +33,59 @@ class DataUnavailable(InputError):
 
 
 def load_data(
-    data: Data, *, text: str | None = None, text_pair: str | None = None, label: str | None = None
+    data: Data,
+    *,
+    text: Column | None = None,
+    text_pair: Column | None = None,
+    label: Column | Sequence[Column] | None = None,
+    **options: Any,
 ) -> datasets.DatasetDict:
-    """Rows with the columns ``text``, ``text_pair`` (pair tasks) and ``label`` (absent for unlabelled text).
+    """The split ``train``, and ``validation`` if there is one, with the columns ``text``, ``text_pair`` and ``label``.
 
-    A GLUE name, ``"squad"`` or ``"sample"`` gives the splits ``train`` and ``validation``. The first two are looked up
-    in the folder that ``RECIPES_DATA`` names, then on the Hugging Face hub. A ``Dataset``, a list of dicts or a list of
-    strings gives one ``train`` split, and ``text``, ``text_pair`` and ``label`` say which of its columns to use. For
-    question answering, those are the question, the context and the answers, and SQuAD's names for them are known.
+    Args:
+        data: A file, a folder of train and validation files, a GLUE name, ``"squad"``, ``"sample"``, a hub name such as
+            ``"owner/name:config"``, a ``Dataset``, a ``DatasetDict``, a ``DataFrame``, a ``Series``, or a list of
+            strings, dicts or pairs. A single file or table gives one ``train`` split, in its own order.
+        text: The column of texts, questions or lists of words, by name or by number from 1. Usual names are known.
+        text_pair: The column of second texts or contexts, for tasks that have them.
+        label: The column of labels, or a list of 0/1 columns with one for each class. Rows need no labels.
+        options: ``encoding``, ``delimiter``, ``decimal``, ``header``, ``quoting`` and ``sheet``, for a file that can
+            be read in more than one way. An error or ``data_notes`` says when one is needed.
     """
+    asked, settings = {"text": text, "text_pair": text_pair, "label": label}, readers.FileOptions.checked(options)
     if isinstance(data, str | os.PathLike):
-        if text or text_pair or label:
-            raise InputError(f"text=, text_pair= and label= name the columns of a Dataset; drop them for {data!r}.")
-        return _named(os.fspath(data))
-    if isinstance(data, list | tuple) and all(isinstance(item, str) for item in data):
-        data = datasets.Dataset.from_dict({"text": list(data)})
-    if isinstance(data, list | tuple) and all(isinstance(item, dict) for item in data):
-        data = _from_dicts(data)
+        name = os.fspath(data)
+        path = Path(os.path.expanduser(name))
+        if name in NAMES and (isinstance(data, str) or not os.path.exists(path)):
+            if given := [key for key, value in (asked | options).items() if value not in (None, "")]:
+                raise InputError(f"{given[0]}= is for your own rows; drop it for {name!r}, or pass './{name}'.")
+            return _named(name)
+        with waiting("Reading the data"):
+            if name and os.path.exists(path):
+                tables, name = _local(path, settings, asked), Path(os.path.abspath(path)).name
+                name += f" (your {'folder' if path.is_dir() else 'file'})" * (name in NAMES)
+            else:
+                tables = _tables(_from_hub(name, path))
+            return _alike({split: standard(table, asked, settings.decimal, name) for split, table in tables.items()})
+    if given := [key for key, value in options.items() if value is not None and key != "decimal"]:
+        raise InputError(f"{given[0]}= says how to read a file; drop it for a {type(data).__name__}.")
+    if isinstance(data, pd.Series):
+        data = data.to_frame("text")
+    if isinstance(data, pd.DataFrame):
+        return datasets.DatasetDict(train=standard(from_frame(data), asked, settings.decimal, None))
+    if isinstance(data, list | tuple):
+        data = _from_list(data)
     if isinstance(data, datasets.Dataset):
         data = {"train": data}
     if not isinstance(data, dict) or not all(isinstance(rows, datasets.Dataset) for rows in data.values()):
         raise InputError(
-            f"data is a {type(data).__name__}. Pass a name such as 'sst2', or a list of single strings or of dicts. "
-            f"{_OWN_ROWS}"
+            f"data is a {type(data).__name__}. Pass a file, a name such as 'sst2', a Dataset, a DataFrame, or a list "
+            "of strings, dicts or pairs."
         )
-    held_out = next((split for split in _HELD_OUT if split in data), "validation")
-    splits = {ours: theirs for ours, theirs in (("train", "train"), ("validation", held_out)) if theirs in data}
-    if len(splits) < min(2, max(1, len(data))):
-        raise InputError(f"data has the splits {list(data)}. Name them 'train' and 'validation', or pass one of them.")
-    columns = {"text": text, "text_pair": text_pair, "label": label}
-    return datasets.DatasetDict({ours: _standard(data[theirs], theirs, columns) for ours, theirs in splits.items()})
+    splits = _splits(data)
+    return datasets.DatasetDict(
+        {ours: standard(table, asked, None, None, data[splits[ours]]) for ours, table in _tables(data).items()}
+    )
 
 
 def load_data_or_sample(name: str) -> datasets.DatasetDict:
@@ -79,7 +107,13 @@ def load_data_or_sample(name: str) -> datasets.DatasetDict:
 
 def data_name(rows: datasets.Dataset) -> str:
     """The name that these rows were loaded under. It survives ``select`` and ``shuffle``."""
-    return rows.info.dataset_name if rows.info.dataset_name in NAMES else "your data"
+    public = rows.info.dataset_name if rows.info.dataset_name in NAMES else "your data"
+    return next(iter(recorded(rows.info, "name")), public)
+
+
+def data_notes(rows: datasets.Dataset) -> tuple[str, ...]:
+    """Sentences for the report on what was skipped, dropped or guessed in loading. They survive as the name does."""
+    return tuple(recorded(rows.info, "note"))
 
 
 def _named(name: str) -> datasets.DatasetDict:
@@ -88,8 +122,6 @@ def _named(name: str) -> datasets.DatasetDict:
     if name == "squad":
         site = "https://rajpurkar.github.io/SQuAD-explorer"
         return _public(name, "squad", squad.read_folder, squad.HUB_REPOSITORY, squad.read_hub, site)
-    if name not in glue.GLUE:
-        raise InputError(f"{unknown('data', name, NAMES)} {_OWN_ROWS}")
     task, site = glue.GLUE[name], "https://gluebenchmark.com/tasks"
     read_folder, read_hub = partial(glue.read_folder, task=task, name=name), partial(glue.read_hub, task, name)
     return _public(name, f"glue/{task.folder}", read_folder, glue.HUB_REPOSITORY, read_hub, site)
@@ -120,37 +152,88 @@ def _public(
         ) from error
 
 
-def _from_dicts(rows: Sequence[Any]) -> datasets.Dataset:
-    """``Dataset.from_list`` would drop a column that the first row lacks."""
-    names = dict.fromkeys(name for row in rows for name in row)
-    try:
-        return datasets.Dataset.from_dict({name: [row.get(name) for row in rows] for name in names})
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+def _from_hub(name: str, path: Path) -> datasets.DatasetDict:
+    """The hub is asked only for what can't be a mistyped path. ``datasets`` runs no code of a data set's."""
+    parts = re.fullmatch(_HUB_NAME, name)
+    if not parts and re.fullmatch(r"[\w -]*", name):
+        raise InputError(f"{unknown('data', name, NAMES)} Or pass a file, a folder or a hub name like 'owner/name'.")
+    if not parts or readers.suffix(path) in (*readers.SUFFIXES, ".xls") or os.path.isdir(path.parent):
+        near = difflib.get_close_matches(path.name, [other.name for other in path.parent.glob("*")], n=1)
         raise InputError(
-            f"The dicts don't make a table ({first_line(error)}). Give each key the same kind of value in every row."
+            f"There is no file or folder {name!r}. " + (f"Did you mean {near[0]!r}?" if near else "Check the path.")
+        )
+    try:
+        return datasets.load_dataset(*parts.groups())
+    except Exception as error:  # datasets lets through whatever its HTTP client of the day raises
+        raise DataUnavailable(
+            f"There is no file or folder {name!r}, and the hub did not serve it ({first_line(error)}). Check the name, "
+            "and write 'owner/name:config' if it has several configurations."
         ) from error
 
 
-def _standard(rows: datasets.Dataset, split: str, asked: dict[str, str | None]) -> datasets.Dataset:
-    """Keep and rename the columns in use, and refuse rows that can't be scored."""
-    if len(rows) == 0:
-        raise InputError(f"The {split!r} split has no rows. Pass data with at least one row in each split.")
-    if asked["text"] is None and "text" not in rows.features and {"question", "context"} <= set(rows.features):
-        usual = {ours: name for ours, name in squad.COLUMNS.items() if name in rows.features}
-        asked = {ours: name or usual.get(ours) for ours, name in asked.items()}
-    if asked["label"] is None and "label" not in rows.features and "labels" in rows.features:
-        asked = asked | {"label": "labels"}  # what transformers calls it
-    theirs = {ours: name or ours for ours, name in asked.items() if name or ours == "text" or ours in rows.features}
-    for ours, name in theirs.items():
-        if name not in rows.features:
+def _local(path: Path, options: readers.FileOptions, asked: dict[str, Any]) -> dict[str, Table]:
+    named = [one for value in asked.values() for one in (value if isinstance(value, list | tuple) else [value])]
+    wanted = {plain(name) for name in named if isinstance(name, str) and not name.isdecimal()} - {""}
+    if not path.is_dir():
+        return {"train": readers.read_file(path, options, wanted)}
+    if any((path / name).exists() for name in ("dataset_dict.json", "state.json")):
+        try:
+            saved = datasets.load_from_disk(str(path))
+        except (OSError, ValueError, KeyError) as error:
             raise InputError(
-                f"The {split!r} split has no column {name!r}, only {rows.column_names}. "
-                "Name yours with load_data(rows, text=..., label=...), and text_pair=... if the texts come in pairs."
-            )
-        cells = rows.with_format("arrow")[name]
-        if (gap := pc.index(pc.is_null(cells, nan_is_null=True), True).as_py()) >= 0:
-            raise InputError(f"Row {gap} of the {split!r} split has no {name!r}. Fill it in or filter such rows out.")
-        if ours != "label" and "string" not in getattr(rows.features[name], "dtype", ""):
-            raise InputError(f"The column {name!r} holds {cells.type}, not text. Name another with {ours}=.")
-    renames = {name: ours for ours, name in theirs.items() if name != ours}
-    return rows.with_format(None).select_columns(list(theirs.values())).rename_columns(renames)
+                f"Can't read {path.name} ({first_line(error)}). Write it again with save_to_disk."
+            ) from error
+        return _tables(saved if isinstance(saved, dict) else {"train": saved})
+    files: dict[str, list[Path]] = {}
+    for file in sorted(path.glob("[!.~]*")):
+        found = re.search(r"train|(?<![a-z])(validation|valid|val|dev|test)(?=(ing|set)?(?![a-z]))", file.name.lower())
+        if found and readers.suffix(file) in readers.SUFFIXES:
+            files.setdefault(found[0], []).append(file)
+    if not files:
+        raise InputError(f"{path} has no file named like train.csv or validation.csv. Pass the file itself.")
+    tables = {}
+    for ours, theirs in _splits(files).items():
+        if len(files[theirs]) > 1:
+            names = [file.name for file in files[theirs]]
+            raise InputError(f"{path} has several {theirs} files: {names}. Pass one as data, and one as eval_data.")
+        tables[ours] = readers.read_file(files[theirs][0], options, wanted)
+    return tables
+
+
+def _splits(found: Collection[str]) -> dict[str, str]:
+    """Our name for each split in use, and the data's."""
+    held_out = next((split for split in _HELD_OUT if split in found), "validation")
+    splits = {ours: theirs for ours, theirs in (("train", "train"), ("validation", held_out)) if theirs in found}
+    if not splits or (len(splits) == 1 and set(found) - {"train", *_HELD_OUT}):
+        raise InputError(f"data has the splits {list(found)}. Name them 'train' and 'validation', or pass one of them.")
+    return splits
+
+
+def _tables(data: dict[str, datasets.Dataset]) -> dict[str, Table]:
+    tables = {}
+    for ours, theirs in _splits(data).items():
+        rows, source = data[theirs].with_format("arrow")[:], f"the {theirs!r} split"
+        tables[ours] = Table(source, rows.column_names, rows.columns, range(len(rows)), features=data[theirs].features)
+    return tables
+
+
+def _alike(splits: dict[str, datasets.Dataset]) -> datasets.DatasetDict:
+    """Two files are read apart, but must agree: labels that are numbers in just one are the other's kind."""
+    if len({"text_pair" in rows.features for rows in splits.values()}) > 1:
+        raise InputError("One split has pairs of texts and the other doesn't. Give both the same columns.")
+    kinds = {split: getattr(rows.features.get("label"), "dtype", None) for split, rows in splits.items()}
+    for wider in {"string", "float64"} & set(kinds.values()):
+        for split in [split for split, kind in kinds.items() if kind == "int64"]:
+            features = datasets.Features(splits[split].features | {"label": datasets.Value(wider)})
+            splits[split] = splits[split].cast(features, keep_in_memory=True)
+    return datasets.DatasetDict(splits)
+
+
+def _from_list(items: Sequence[Any]) -> datasets.Dataset:
+    table = from_items("the list", items, range(len(items)))
+    try:
+        return datasets.Dataset.from_dict(dict(zip(table.names, map(list, table.columns), strict=True)))
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"The list's items don't make a table ({first_line(error)}). Give every row the same kinds of value."
+        ) from error

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import datasets
 import numpy as np
+import pandas as pd
 
+from recipes.data.table import counted
 from recipes.errors import InputError
 from recipes.progress import waiting
-
-HELD_OUT_SHARE = 0.5  # of data that comes as one split
 
 
 def sample_rows(rows: datasets.Dataset, count: int | None, seed: int = 0) -> datasets.Dataset:
@@ -19,33 +19,67 @@ def sample_rows(rows: datasets.Dataset, count: int | None, seed: int = 0) -> dat
     return rows.select(np.sort(chosen), keep_in_memory=True)
 
 
+def sample_queries(rows: datasets.Dataset, count: int | None, seed: int = 0) -> datasets.Dataset:
+    """Like ``sample_rows``, but all of the rows with one ``text`` or none. One such group is taken, however large."""
+    if count is None or count >= len(rows):
+        return rows
+    groups = pd.factorize(_keys(rows, by_query=True))[0]
+    order = np.random.default_rng(seed).permutation(groups.max() + 1)
+    fit = max(1, int((np.bincount(groups)[order].cumsum() <= count).sum()))
+    return rows.select(np.flatnonzero(np.isin(groups, order[:fit])), keep_in_memory=True)
+
+
 @waiting("Splitting the data")
 def held_out_split(
-    data: datasets.DatasetDict, eval_data: datasets.DatasetDict | None = None, seed: int = 0
+    data: datasets.DatasetDict, eval_data: datasets.DatasetDict | None = None, seed: int = 0, *, by_query: bool = False
 ) -> tuple[datasets.Dataset, datasets.Dataset, str]:
-    """Tuning rows, held-out rows, and a phrase that says where the second came from. No text is on both sides."""
+    """Tuning rows, held-out rows, and a phrase that says where the second came from.
+
+    No row is on both sides, even in another case or spacing. With ``by_query``, no ``text`` is, whatever its pair.
+    """
     tuning = data.get("train", data.get("validation"))
-    if eval_data is not None:
-        held_out, how = eval_data.get("validation", eval_data.get("train")), "eval_data"
-    elif len(data) == 2:
-        held_out, how = data["validation"], "the validation split"
+    keys = _keys(tuning, by_query)
+    if eval_data is None and len(data) == 1:
+        held, how = _half(tuning, keys, seed, by_query)
+        held_out = tuning.select(np.flatnonzero(held), keep_in_memory=True)
     else:
-        texts = _texts(tuning)
-        distinct = list(dict.fromkeys(texts))
-        order = np.random.default_rng(seed).permutation(len(distinct))
-        chosen = {distinct[i] for i in order[: max(1, round(HELD_OUT_SHARE * len(distinct)))]}
-        held_out = tuning.select([i for i, text in enumerate(texts) if text in chosen], keep_in_memory=True)
-        how = "a seeded half of the data"
-    seen = set(_texts(held_out))
-    unseen = [i for i, text in enumerate(_texts(tuning)) if text not in seen]
-    if not unseen:
+        source, how = (data, "the validation split") if eval_data is None else (eval_data, "eval_data")
+        held_out = source.get("validation", source.get("train"))
+        held = np.isin(keys, _keys(held_out, by_query))
+        if held.any():
+            how += f" (tuning left out {counted(int(held.sum()), 'row')} whose text is also held out)"
+    if held.all():
         raise InputError(
             "No rows are left to tune on: every text in data is also held out. "
             "Pass data with more texts, and any eval_data with other ones."
         )
-    return tuning.select(unseen, keep_in_memory=True), held_out, how
+    return tuning.select(np.flatnonzero(~held), keep_in_memory=True), held_out, how
 
 
-def _texts(rows: datasets.Dataset) -> list[tuple[str, ...]]:
-    columns = rows[:]
-    return list(zip(*(columns[name] for name in ("text", "text_pair") if name in columns), strict=True))
+def _half(rows: datasets.Dataset, keys: np.ndarray, seed: int, by_query: bool) -> tuple[np.ndarray, str]:
+    """Shuffle the groups of duplicates, line them up class by class, and hold out every other one."""
+    groups = pd.factorize(keys)[0]
+    firsts = np.unique(groups, return_index=True)[1]
+    order, how = np.random.default_rng(seed).permutation(len(firsts)), "a seeded half of the data"
+    if not by_query and getattr(rows.features.get("label"), "dtype", None) in ("int64", "string", "large_string"):
+        classes = rows.select_columns("label").with_format("arrow")[:]["label"].to_numpy()[firsts]
+        order = order[np.argsort(pd.factorize(classes[order])[0], kind="stable")]
+        how += ", stratified by class"
+    if by_query:
+        how += ", with each query's rows on one side"
+    elif len(firsts) < len(rows):
+        how += f", with {counted(len(rows) - len(firsts), 'duplicate')} kept on the side of the first copy"
+    return np.isin(groups, order[::2]), how
+
+
+def _keys(rows: datasets.Dataset, by_query: bool) -> np.ndarray:
+    """A hash of each row's texts without their case and spaces. It is only compared, so its value changes nothing."""
+    names = ["text"] if by_query or "text_pair" not in rows.features else ["text", "text_pair"]
+    keys: list[int] = []
+    for batch in rows.select_columns(names).with_format(None).iter(10_000):
+        keys += map(hash, zip(*(map(_squeezed, batch[name]) for name in names), strict=True))
+    return np.array(keys, np.int64)
+
+
+def _squeezed(text: str | list[str]) -> str:
+    return "".join((text if isinstance(text, str) else "".join(text)).casefold().split())

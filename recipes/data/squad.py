@@ -47,10 +47,10 @@ def answer_texts(answers: Any) -> list[Any]:
     return texts if isinstance(texts, list) else [texts]
 
 
-def _dataset(questions: list[str], contexts: list[str], answers: list[dict[str, list]]) -> datasets.Dataset:
+def _dataset(texts: list[str], contexts: list[str], answers: list[dict[str, list]]) -> datasets.Dataset:
     features = datasets.Features(text=datasets.Value("string"), text_pair=datasets.Value("string"), label=_ANSWERS)
     info = datasets.DatasetInfo(dataset_name="squad", features=features)
-    return datasets.Dataset.from_dict({"text": questions, "text_pair": contexts, "label": answers}, info=info)
+    return datasets.Dataset.from_dict({"text": texts, "text_pair": contexts, "label": answers}, info=info)
 
 
 def _read_json(path: Path) -> datasets.Dataset:
@@ -61,14 +61,15 @@ def _read_json(path: Path) -> datasets.Dataset:
             f"Can't read {path} ({first_line(error)}). Put SQuAD's JSON file there, or unset RECIPES_DATA."
         ) from error
     try:
-        if rows := list(_questions(content)):
+        if rows := list(questions(content)):
             return _dataset(*map(list, zip(*rows, strict=True)))
     except (ValueError, OverflowError) as error:
         raise InputError(f"{path} is not laid out like SQuAD ({first_line(error)}). Download it again.") from error
     raise InputError(f"{path} has no questions. Download it again.")
 
 
-def _questions(content: Any) -> Iterator[tuple[str, str, dict[str, list]]]:
+def questions(content: Any) -> Iterator[tuple[str, str, dict[str, list]]]:
+    """Each question of a SQuAD file, with its context and answers."""
     for article in _field(content, "data", list):
         for paragraph in _field(article, "paragraphs", list):
             context = _field(paragraph, "context", str)

@@ -1,0 +1,82 @@
+"""A file's bytes and its text, within limits that no real data set meets."""
+
+from __future__ import annotations
+
+import gzip
+import io
+from pathlib import Path
+
+import charset_normalizer
+
+from recipes.errors import InputError, first_line
+
+MAX_BYTES = 2**30  # of a file, and of what it unpacks to
+MAX_CELL = 1_000_000  # characters
+
+
+def check_size(size: int, name: str, verb: str = "unpacks to") -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{name} {verb} more than the limit of {MAX_BYTES:,} bytes. Pass a part of it: "
+            "some thousands of rows are enough."
+        )
+
+
+def too_long(where: str) -> InputError:
+    return InputError(f"{where} has a cell over the limit of {MAX_CELL:,} characters. Shorten or remove it.")
+
+
+def read_bytes(path: Path) -> bytes:
+    check_size(path.stat().st_size, path.name, "is")
+    if path.suffix.lower() != ".gz":
+        return path.read_bytes()
+    with gzip.open(path) as file:
+        check_size(file.seek(MAX_BYTES + 1), path.name)  # seeking unpacks without keeping anything
+        file.seek(0)
+        return file.read()
+
+
+def decode(raw: bytes, name: str, encoding: str | None, notes: list[str]) -> bytes:
+    """The text as UTF-8, with no byte order mark and with ``\\n`` at the end of lines."""
+    encoding = encoding or _encoding(raw, name, notes)
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise InputError(
+            f"Line {line} of {name} is not valid {encoding}. Mend it, or name the file's encoding with encoding=."
+        ) from error
+    except LookupError as error:
+        raise InputError(
+            f"encoding={encoding!r} doesn't fit ({first_line(error)}). Try 'utf-8' or 'cp1252'."
+        ) from error
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"Line {line} of {name} has a zero byte. If the file is text, pass its encoding=.")
+    utf8 = text.encode().removeprefix(b"\xef\xbb\xbf").rstrip(b"\x1a")
+    return utf8.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def lines(utf8: bytes) -> io.TextIOWrapper:
+    """One line at a time: a ``StringIO`` would take four bytes a character."""
+    return io.TextIOWrapper(io.BytesIO(utf8), encoding="utf-8", newline="\n")
+
+
+def _encoding(raw: bytes, name: str, notes: list[str]) -> str:
+    if marked := charset_normalizer.utils.identify_sig_or_bom(raw)[0]:
+        return marked
+    sample = raw[:100_000]
+    if b"\0" not in sample:
+        text = raw.decode("utf-8", "replace")
+        broken = text.count("\ufffd") - raw.count("\ufffd".encode())
+        if len(text) - len(text.encode("ascii", "ignore")) >= 2 * broken:
+            return "utf-8"  # even if a few bytes are damaged: any other reading would garble the rest
+        sample = b"\n".join([line for line in raw.splitlines() if not line.isascii()][:1000])
+    matches = charset_normalizer.from_bytes(sample)
+    best = matches.best()
+    # A few accents fit many code pages about equally well, and Windows-1252 is by far the most common of those.
+    close = [match for match in matches if best and match.coherence >= best.coherence - 0.1]
+    western = any("cp1252" in match.could_be_from_charset for match in close)
+    found = "cp1252" if western or best is None else best.encoding
+    notes.append(f"{name} is not UTF-8 and was read as {found}; if its letters look wrong, pass encoding=.")
+    return found

@@ -1,0 +1,232 @@
+"""Delimited text and workbooks: find the delimiter, the header and the meaning of quote marks."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import dropwhile, islice
+from typing import Any, TypeAlias
+
+from recipes.data import contents
+from recipes.data.columns import USUAL, plain
+from recipes.data.table import Table, counted
+from recipes.errors import InputError, unknown
+
+Record: TypeAlias = tuple[int, list[str]]  # the line that a row starts on, and its cells
+
+HEAD = 50  # rows that are searched for the header
+
+
+class _Misfit(InputError):
+    """The rows don't parse this way, though they may with other quoting."""
+
+
+def read_delimited(
+    utf8: bytes, name: str, wanted: set[str], delimiter: str | None, header: int | None, quoting: str | None
+) -> Table:
+    """``wanted`` holds the column names that the caller asked for, which mark the header as the usual ones do."""
+    limit = csv.field_size_limit(contents.MAX_CELL)
+    try:
+        delimiter = delimiter or find_delimiter(utf8, name, wanted, header)
+        head = _head(utf8, delimiter)
+        first, names, notes = _header(head, name, wanted, header)
+        spaced = len(names) > 1 and all(cell.startswith(" ") for cell in names[1:])
+        width = len(names) or _width(head)
+
+        def read(how: int, exact: bool = False) -> Table:
+            records = _records(utf8, name, first, delimiter=delimiter, quoting=how, skipinitialspace=spaced)
+            table = _table(records, name, "line", bool(names), width, exact)
+            table.delimiter, table.notes = delimiter, notes + table.notes
+            return table
+
+        if quoting or b'"' not in utf8:
+            return read(csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL)
+        try:
+            standard = read(csv.QUOTE_MINIMAL)
+        except _Misfit as error:
+            standard, fault = None, error
+        if standard and delimiter != "\t" and not _spanning(standard):
+            return standard
+        try:
+            bare = read(csv.QUOTE_NONE, exact=True)
+        except _Misfit:
+            bare = None
+        if standard:
+            return _settle(standard, bare)
+        if not bare or any('"' in cell for cell in bare.names):
+            raise fault
+        bare.notes.append(f"Quote marks in {name} don't pair up as in CSV, so they were read as text.")
+        return bare
+    finally:
+        csv.field_size_limit(limit)
+
+
+def find_delimiter(utf8: bytes, name: str, wanted: set[str], header: int | None = None) -> str:
+    """The delimiter that shows the most known names in one row, or else that divides the rows most evenly."""
+
+    def merit(delimiter: str) -> tuple[float, ...]:
+        head = [record for record in _head(utf8, delimiter) if record[0] >= (header or 0)]
+        width = _width(head)
+        even = sum(len(cells) == width for _, cells in head) / max(1, len(head))
+        known = [(_known(cells, head, wanted), len(cells) > 1) for _, cells in head if header != 0]
+        count, several = max(known, default=(0, False))
+        return count, bool(count) and several, even * (width > 1 and even > 0.6), width == 1 and even == 1
+
+    return max("\t,;|" if ".tsv" in name.lower() else ",\t;|", key=merit)
+
+
+def has_header(utf8: bytes, wanted: set[str]) -> bool:
+    """Whether a text file starts like a table, as a spreadsheet's "Unicode text" does."""
+    first = next((line for line in contents.lines(utf8[:10_000].decode(errors="ignore").encode()) if line.strip()), "")
+    cells = [plain(cell) for cell in re.split("[\t,;|]", first)]
+    return sum(cell in USUAL | wanted for cell in cells) > (len(cells) > 1 and "\t" not in first)
+
+
+def read_workbook(raw: bytes, name: str, wanted: set[str], header: int | None, sheet: str | int | None) -> Table:
+    import openpyxl
+
+    contents.check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(raw)).infolist()), name)
+    sheets = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True).worksheets
+    titles = [one.title for one in sheets]
+    heads = [list(islice((record for record in _cells(one) if any(record[1])), HEAD)) for one in sheets]
+    filled = [i for i, one in enumerate(sheets) if heads[i] and one.sheet_state == "visible"]
+    if sheet is None:
+        found = [i for i in filled if any(_known(cells, heads[i], wanted) for _, cells in heads[i])] or filled or [0]
+        if len(found) > 1:
+            raise InputError(f"{name} has rows in the sheets {[titles[i] for i in found]}. Choose one with sheet=.")
+    else:
+        found = [i for i, title in enumerate(titles) if title.strip().casefold() == str(sheet).strip().casefold()]
+        if not (found := found or [i for i in range(len(titles)) if str(i + 1) == str(sheet)]):
+            raise unknown("sheet", sheet, titles)
+    first, names, notes = _header(heads[found[0]], name, wanted, header)
+    if sheet is None and len(filled) > 1:
+        notes.append(f"Only the sheet {titles[found[0]]!r} of {name} was read; sheet= chooses another.")
+    records = list(dropwhile(lambda record: record[0] < first, _cells(sheets[found[0]])))
+    table = _table(records, name, "row", bool(names), max((len(cells) for _, cells in records), default=0))
+    table.notes[:0] = notes
+    return table
+
+
+def _cells(sheet: Any) -> Iterator[Record]:
+    from openpyxl.utils.escape import unescape
+
+    sheet.reset_dimensions()  # some programs record a wrong size, which would cut the rows short
+    for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+        filled = list(dropwhile(lambda value: value is None, reversed(row)))
+        yield number, ["" if value is None else unescape(str(value)).replace("\r\n", "\n") for value in filled[::-1]]
+
+
+def _records(utf8: bytes, name: str, first: int, strict: bool = True, **dialect: Any) -> Iterator[Record]:
+    reader, line = csv.reader(islice(contents.lines(utf8), first - 1, None), strict=strict, **dialect), first
+    try:
+        for cells in reader:
+            yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        if not strict:
+            return
+        if "limit" in str(error) and first + reader.line_num == line + 1:
+            raise contents.too_long(f"Line {line} of {name}") from error
+        raise _Misfit(
+            f"Line {line} of {name} opens a quote that doesn't close at the end of a cell. Mend that line, or pass "
+            "quoting='none' if quote marks are plain text."
+        ) from error
+
+
+def _head(utf8: bytes, delimiter: str) -> list[Record]:
+    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+    records = _records(utf8, "", 1, strict=False, delimiter=delimiter, quoting=quoting)
+    return list(islice((record for record in records if "".join(record[1]).strip()), HEAD))
+
+
+def _width(head: list[Record]) -> int:
+    counts = Counter(len(cells) for _, cells in head)
+    return max(counts, key=lambda width: (counts[width], width), default=1)
+
+
+def _recurs(cells: list[str], column: int, head: list[Record]) -> bool:
+    return any(other != cells and other[column : column + 1] == [cells[column]] for _, other in head)
+
+
+def _known(cells: list[str], head: list[Record], wanted: set[str]) -> int:
+    """How many of a row's cells are names of columns. A class called "question" is not: it recurs below."""
+    names = USUAL | wanted
+    return sum(len(cell) < 200 and plain(cell) in names and not _recurs(cells, i, head) for i, cell in enumerate(cells))
+
+
+def _header(head: list[Record], name: str, wanted: set[str], header: int | None) -> tuple[int, list[str], list[str]]:
+    """The line that the table starts on, the names there (none if it is a row of data), and notes."""
+    if header == 0 or not head:
+        return 1, [], []
+    notes = []
+    if header:
+        if header not in dict(head):
+            raise InputError(f"header={header}, but {name} has no names on that line. Count from 1; 0 means none.")
+        first, names = header, dict(head)[header]
+    else:
+        filled = {line: sum(bool(cell.strip()) for cell in cells) for line, cells in head}
+        usual = sorted(filled.values())[len(head) // 2]
+        first, names = max(head, key=lambda record: (_known(record[1], head, wanted), filled[record[0]] >= usual))
+        # One known name, under rows as full as its own, is more likely a short text.
+        above = sum(count >= filled[first] for line, count in filled.items() if line < first)
+        if _known(names, head, wanted) < 1 + (above > 2):
+            first, names = next(record for record in head if filled[record[0]] >= min(usual, 2))
+            if any(re.fullmatch(r"[-\d.,]+|.* .*[.!?]", cell.strip()) for cell in names) or any(
+                cell and _recurs(names, i, head) for i, cell in enumerate(names)
+            ):
+                return 1, [], [f"{name} seems to have no header; if it has one, pass its line as header=."]
+            notes.append(f"Line {first} of {name} was taken as its header; if it is a row, pass header=0.")
+    if titles := sum(line < first for line, _ in head):
+        notes.append(f"Skipped {counted(titles, 'title line')} above the header of {name}.")
+    return first, names, notes
+
+
+def _table(records: Iterable[Record], name: str, unit: str, headed: bool, width: int, exact: bool = False) -> Table:
+    records = iter(records)
+    names = next(records, (0, []))[1] if headed else []
+    width, flat, numbers, empty, repeated = max(width, len(names)), [], [], 0, 0
+    for line, cells in records:
+        if not any(map(str.strip, cells)):
+            empty += 1
+        elif cells == names and width > 1:
+            repeated += 1
+        else:
+            if len(cells) != width:
+                if any(map(str.strip, cells[width:])) or (exact and len(cells) < width):
+                    raise _Misfit(
+                        f"Line {line} of {name} has {len(cells)} cells, not {width}. Put quote marks round any text "
+                        "that holds the delimiter, or pass the right delimiter=, header= or quoting=."
+                    )
+                cells = (cells + [""] * width)[:width]
+            flat += cells
+            numbers.append(line)
+    skipped = {"empty row": empty, "repeated header": repeated}
+    notes = [f"Skipped {counted(count, what)} in {name}." for what, count in skipped.items() if count]
+    names = [cell.strip() or str(i) for i, cell in enumerate(names + [""] * (width - len(names)), 1)]
+    return Table(name, names, [flat[i::width] for i in range(width)], numbers, unit, notes)
+
+
+def _spanning(table: Table) -> list[int]:
+    return sorted({row for column in table.columns for row, cell in enumerate(column) if "\n" in cell})
+
+
+def _settle(standard: Table, bare: Table | None) -> Table:
+    """Choose between a reading with quoting and, if every line is a whole row without it, one with none."""
+    spanning = _spanning(standard)
+    if bare and not spanning:  # a program that quotes would have quoted every cell with a quote mark in it
+        stray = any('"' in cell and not cell.startswith('"') for column in bare.columns for cell in column)
+        return bare if stray and bare.names == standard.names else standard
+    if bare and len(bare.names) > 1:
+        raise InputError(
+            f"{standard.where(spanning[0])} opens a quote that closes on a later line, but each line is also a whole "
+            "row. Pass quoting='none' if quote marks are plain text, or quoting='standard' if the cell spans lines."
+        )
+    if spanning:
+        standard.notes.append(
+            f"Quote marks join several lines into one cell in {counted(len(spanning), 'row')} of {standard.source}."
+        )
+    return standard

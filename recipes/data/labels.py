@@ -1,0 +1,82 @@
+"""Turn the cells of a column of labels into numbers, names or lists, whichever they all are."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recipes.data.columns import SCORES, plain
+from recipes.data.table import Table, is_text
+from recipes.errors import InputError
+
+_NO_NUMBER = {"na", "n/a", "#n/a", "nan", "null", "none"}  # gaps among numbers; among names, they are names
+_NUMBER = r"[+-]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?"  # 007 is a code, not a number
+_GROUPED = r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"
+
+
+def read_labels(table: Table, column: int, decimal: str | None) -> pa.ChunkedArray:
+    """The labels, with a null for each gap."""
+    cells = table.cells(column)
+    if is_text(cells.type):
+        cells = pc.utf8_trim_whitespace(cells)
+        if table.features is None:
+            cells = _parsed(cells, table, column, decimal)
+    if pa.types.is_floating(cells.type) and table.features is None:
+        cells = pc.if_else(pc.is_finite(cells), cells, None)
+        whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 1e15))
+        return cells.cast(pa.int64()) if pc.all(whole).as_py() else cells
+    return cells.cast(pa.int64()) if pa.types.is_boolean(cells.type) or pa.types.is_integer(cells.type) else cells
+
+
+def as_lists(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Cells such as ``['a', 'b']``, which is how pandas writes lists, as lists. Other cells stay as they are."""
+    if not pc.all(pc.match_substring_regex(cells, r"^(\[.*\])?$")).as_py():
+        return cells
+    try:
+        # NumPy leaves out the commas, and Python would join its strings into one.
+        texts = [cell and re.sub(r"(?<=[^\s,\[]')\s+(?=')", ", ", cell) for cell in cells.to_pylist()]
+        return pa.chunked_array([pa.array([ast.literal_eval(text) if text else None for text in texts])])
+    except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
+        return cells
+
+
+def _parsed(cells: pa.ChunkedArray, table: Table, column: int, decimal: str | None) -> pa.ChunkedArray:
+    distinct = pc.unique(cells)
+    values = [value or "" for value in distinct.to_pylist()]
+    filled = [value for value in values if value and value.casefold() not in _NO_NUMBER]
+    commas = [value for value in filled if "," in value]
+    if not decimal and commas and all(re.fullmatch(r"[+-]?\d+(,\d+)?", value) for value in filled):
+        name = plain(table.names[column])
+        no_list = any(re.fullmatch(r"-.*|.*,0\d+|(\d+),\1", value) for value in commas)
+        likely = no_list or name in SCORES or (table.delimiter == ";" and name not in ("labels", "categories"))
+        if not likely or all(re.fullmatch(_GROUPED, value) for value in commas):
+            raise InputError(
+                f"{table.where(pc.index(cells, commas[0]).as_py())} has the label {commas[0]!r}. Pass decimal=',' if "
+                "that is a decimal comma, or decimal='.' if it divides classes or thousands."
+            )
+        table.notes.append(f"Commas in the labels of {table.source} were read as decimal marks.")
+        decimal = ","
+    numbers = {value: _number(value, decimal) for value in filled}
+    if filled and None not in numbers.values():
+        return pa.array([numbers.get(value) for value in values], pa.float64()).take(pc.index_in(cells, distinct))
+    if decimal == "," and commas and all(re.fullmatch(r"[-+\d.,]+", value) for value in filled):
+        odd = next(value for value in filled if numbers[value] is None)
+        raise InputError(f"{table.where(pc.index(cells, odd).as_py())} has {odd!r}, which doesn't fit decimal=','.")
+    if not is_text((lists := as_lists(cells)).type):
+        return lists
+    several = any(re.search("[|,;]", value) for value in filled)  # then an empty cell means no class
+    return cells.fill_null("") if several else pc.if_else(pc.equal(cells, ""), None, cells)
+
+
+def _number(cell: str, decimal: str | None) -> float | None:
+    if cell.casefold() in ("true", "false"):
+        return float(cell.casefold() == "true")
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    if decimal == ",":
+        cell = cell.translate({ord(","): ".", ord("."): ","})
+    if decimal and re.fullmatch(_GROUPED, cell):
+        cell = cell.replace(",", "")
+    return float(cell) if re.fullmatch(_NUMBER, cell) else None
