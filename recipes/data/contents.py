@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import io
+import re
 from pathlib import Path
 
 import charset_normalizer
@@ -12,6 +13,9 @@ from recipes.errors import InputError, first_line
 
 MAX_BYTES = 2**30  # of a file, and of what it unpacks to
 MAX_CELL = 1_000_000  # characters
+
+_LATIN = ["cp1252", "cp1250", "cp1254", "cp1257"]
+_OTHERS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5", "utf_16_le", "utf_16_be"]
 
 
 def check_size(size: int, name: str, verb: str = "unpacks to") -> None:
@@ -50,6 +54,8 @@ def decode(raw: bytes, name: str, encoding: str | None, notes: list[str]) -> byt
         raise InputError(
             f"encoding={encoding!r} doesn't fit ({first_line(error)}). Try 'utf-8' or 'cp1252'."
         ) from error
+    if 0 < text.count("\0") < len(text) / 3:  # any more, and it is UTF-16
+        text = re.sub(r'(?<!\0)\0++(?=[,;|"\t\r\n]|$)', "", text)  # the padding of fixed-width exports
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"Line {line} of {name} has a zero byte. If the file is text, pass its encoding=.")
@@ -66,13 +72,18 @@ def _encoding(raw: bytes, name: str, notes: list[str]) -> str:
     if marked := charset_normalizer.utils.identify_sig_or_bom(raw)[0]:
         return marked
     sample = raw[:100_000]
-    if b"\0" not in sample:
+    wide = sample.count(0) > len(sample) / 10  # UTF-16 with no mark
+    if not wide:
         text = raw.decode("utf-8", "replace")
         broken = text.count("\ufffd") - raw.count("\ufffd".encode())
         if len(text) - len(text.encode("ascii", "ignore")) >= 2 * broken:
             return "utf-8"  # even if a few bytes are damaged: any other reading would garble the rest
         sample = b"\n".join([line for line in raw.splitlines() if not line.isascii()][:1000])
-    matches = charset_normalizer.from_bytes(sample)
+    # Given every code page, the detector picks odd ones for short texts. Other scripts come in runs of high bytes.
+    runs = re.findall(rb"[\x80-\xff]+", sample[:100_000])
+    latin = not wide and sum(map(len, runs)) < 1.5 * len(runs)
+    pages, most_mess = (_LATIN, 10.0) if latin else (_LATIN + _OTHERS, 0.2)  # "£5" alone would rule out cp1252
+    matches = charset_normalizer.from_bytes(sample, cp_isolation=pages, threshold=most_mess)
     best = matches.best()
     # A few accents fit many code pages about equally well, and Windows-1252 is by far the most common of those.
     close = [match for match in matches if best and match.coherence >= best.coherence - 0.1]

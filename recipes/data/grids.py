@@ -32,7 +32,7 @@ def read_delimited(
     limit = csv.field_size_limit(contents.MAX_CELL)
     try:
         delimiter = delimiter or find_delimiter(utf8, name, wanted, header)
-        head = _head(utf8, delimiter)
+        head = _head(utf8, delimiter, header)
         first, names, notes = _header(head, name, wanted, header)
         spaced = len(names) > 1 and all(cell.startswith(" ") for cell in names[1:])
         width = len(names) or _width(head)
@@ -69,7 +69,7 @@ def find_delimiter(utf8: bytes, name: str, wanted: set[str], header: int | None 
     """The delimiter that shows the most known names in one row, or else that divides the rows most evenly."""
 
     def merit(delimiter: str) -> tuple[float, ...]:
-        head = [record for record in _head(utf8, delimiter) if record[0] >= (header or 0)]
+        head = [record for record in _head(utf8, delimiter, header) if record[0] >= (header or 0)]
         width = _width(head)
         even = sum(len(cells) == width for _, cells in head) / max(1, len(head))
         known = [(_known(cells, head, wanted), len(cells) > 1) for _, cells in head if header != 0]
@@ -92,7 +92,10 @@ def read_workbook(raw: bytes, name: str, wanted: set[str], header: int | None, s
     contents.check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(raw)).infolist()), name)
     sheets = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True).worksheets
     titles = [one.title for one in sheets]
-    heads = [list(islice((record for record in _cells(one) if any(record[1])), HEAD)) for one in sheets]
+    heads = [
+        list(islice((record for record in _cells(one) if "".join(record[1]).strip()), HEAD + (header or 0)))
+        for one in sheets
+    ]
     filled = [i for i, one in enumerate(sheets) if heads[i] and one.sheet_state == "visible"]
     if sheet is None:
         found = [i for i in filled if any(_known(cells, heads[i], wanted) for _, cells in heads[i])] or filled or [0]
@@ -137,10 +140,10 @@ def _records(utf8: bytes, name: str, first: int, strict: bool = True, **dialect:
         ) from error
 
 
-def _head(utf8: bytes, delimiter: str) -> list[Record]:
+def _head(utf8: bytes, delimiter: str, header: int | None) -> list[Record]:
     quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
     records = _records(utf8, "", 1, strict=False, delimiter=delimiter, quoting=quoting)
-    return list(islice((record for record in records if "".join(record[1]).strip()), HEAD))
+    return list(islice((record for record in records if "".join(record[1]).strip()), HEAD + (header or 0)))
 
 
 def _width(head: list[Record]) -> int:
@@ -170,7 +173,9 @@ def _header(head: list[Record], name: str, wanted: set[str], header: int | None)
     else:
         filled = {line: sum(bool(cell.strip()) for cell in cells) for line, cells in head}
         usual = sorted(filled.values())[len(head) // 2]
-        first, names = max(head, key=lambda record: (_known(record[1], head, wanted), filled[record[0]] >= usual))
+        # A lone first cell above wider rows is a title, even if it reads "Feedback".
+        rows = [(line, cells) for line, cells in head if filled[line] >= min(usual, 2) or not cells[0].strip()]
+        first, names = max(rows, key=lambda record: (_known(record[1], head, wanted), filled[record[0]] >= usual))
         # One known name, under rows as full as its own, is more likely a short text.
         above = sum(count >= filled[first] for line, count in filled.items() if line < first)
         if _known(names, head, wanted) < 1 + (above > 2):

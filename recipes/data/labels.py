@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import unicodedata
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,7 +13,7 @@ from recipes.data.columns import SCORES, plain
 from recipes.data.table import Table, is_text
 from recipes.errors import InputError
 
-_NO_NUMBER = {"na", "n/a", "#n/a", "nan", "null", "none"}  # gaps among numbers; among names, they are names
+_NO_NUMBER = r"(?i)#?n/?a|nan|null|none|-?inf(inity)?|#.+[!?]|"  # gaps among numbers; among names, they are names
 _NUMBER = r"[+-]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?"  # 007 is a code, not a number
 _GROUPED = r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"
 
@@ -24,6 +25,8 @@ def read_labels(table: Table, column: int, decimal: str | None) -> pa.ChunkedArr
         cells = pc.utf8_trim_whitespace(cells)
         if table.features is None:
             cells = _parsed(cells, table, column, decimal)
+    if pa.types.is_decimal(cells.type):
+        cells = cells.cast(pa.float64())
     if pa.types.is_floating(cells.type) and table.features is None:
         cells = pc.if_else(pc.is_finite(cells), cells, None)
         whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 1e15))
@@ -46,7 +49,7 @@ def as_lists(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 def _parsed(cells: pa.ChunkedArray, table: Table, column: int, decimal: str | None) -> pa.ChunkedArray:
     distinct = pc.unique(cells)
     values = [value or "" for value in distinct.to_pylist()]
-    filled = [value for value in values if value and value.casefold() not in _NO_NUMBER]
+    filled = [value for value in values if not re.fullmatch(_NO_NUMBER, value)]
     commas = [value for value in filled if "," in value]
     if not decimal and commas and all(re.fullmatch(r"[+-]?\d+(,\d+)?", value) for value in filled):
         name = plain(table.names[column])
@@ -62,19 +65,25 @@ def _parsed(cells: pa.ChunkedArray, table: Table, column: int, decimal: str | No
     numbers = {value: _number(value, decimal) for value in filled}
     if filled and None not in numbers.values():
         return pa.array([numbers.get(value) for value in values], pa.float64()).take(pc.index_in(cells, distinct))
-    if decimal == "," and commas and all(re.fullmatch(r"[-+\d.,]+", value) for value in filled):
-        odd = next(value for value in filled if numbers[value] is None)
-        raise InputError(f"{table.where(pc.index(cells, odd).as_py())} has {odd!r}, which doesn't fit decimal=','.")
+    odd = pc.is_in(cells, pa.array([value for value in filled if numbers[value] is None], cells.type))
+    if any(number is not None for number in numbers.values()) and pc.mean(odd).as_py() < 0.5:
+        row = pc.index(odd, True).as_py()
+        stray = f"{table.where(row)} has the label {cells[row].as_py()[:60]!r} among numbers"
+        if decimal == "," or plain(table.names[column]) in SCORES:
+            raise InputError(f"{stray}. Mend or empty that cell, or pass the right decimal=.")
+        if not any(re.search("[|,; ]", value) for value in filled if value[0].isdigit()):
+            table.notes.append(f"{stray}, so all of the labels were read as names.")
     if not is_text((lists := as_lists(cells)).type):
         return lists
     several = any(re.search("[|,;]", value) for value in filled)  # then an empty cell means no class
-    return cells.fill_null("") if several else pc.if_else(pc.equal(cells, ""), None, cells)
+    names = [unicodedata.normalize("NFC", value).replace("\xa0", " ") or ("" if several else None) for value in values]
+    return pa.array(names, pa.string()).take(pc.index_in(cells, distinct))
 
 
 def _number(cell: str, decimal: str | None) -> float | None:
     if cell.casefold() in ("true", "false"):
         return float(cell.casefold() == "true")
-    cell = cell.replace("\N{MINUS SIGN}", "-")
+    cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
     if decimal == ",":
         cell = cell.translate({ord(","): ".", ord("."): ","})
     if decimal and re.fullmatch(_GROUPED, cell):

@@ -140,7 +140,7 @@ def _unwrapped(content: dict[str, Any], name: str) -> list[Any]:
     values, data = list(content.values()), content.get("data")
     lists = [key for key, value in content.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if "data" in lists and "paragraphs" in content["data"][0]:
-        return [dict(zip(squad.COLUMNS, row, strict=True)) for row in squad.questions(content)]
+        return squad.records(content, name)
     if isinstance(data, list) and "columns" in content and "data" not in lists:
         return [dict(zip(content["columns"], row, strict=True)) for row in data]
     if suffix(Path(name)) != ".json":
@@ -164,7 +164,7 @@ def _unwrapped(content: dict[str, Any], name: str) -> list[Any]:
 
 
 def _is_tagged(utf8: bytes) -> bool:
-    """Whether a text file is CoNLL under another name: all but a header or so of its lines end in a BIO tag."""
+    """Whether a text file is CoNLL under another name: its lines all end in a BIO tag."""
     head = [line for line in islice(contents.lines(utf8), 500) if line.strip() and not line.startswith("#")]
     tags = [found[1] for line in head if (found := re.search(r"\s(O|[BIES]-\S+)$", line.rstrip()[-100:]))]
     return "O" in tags and len(tags) == len(head)
@@ -180,13 +180,14 @@ def _conll(utf8: bytes, name: str) -> Table:
         0,
     )
     for blank, group in groupby(enumerate(contents.lines(utf8), 1), lambda item: not item[1].strip(" \t\n")):
-        words, tags = [], []
+        words: list[str] = []
+        tags = []
         for number, line in () if blank else group:
             cells = re.split(r" *\t[ \t]*" if "\t" in line.strip() else " +", line.strip(" \t\n"))
             if line.startswith("#") and (("\t" not in line and len(cells) != width) if tabs else " = " in line):
                 comments += 1
             elif cells[0] != "-DOCSTART-":
-                if (len(cells) > 1) != ((width := width or len(cells)) > 1):
+                if len(cells) != (width := width or len(cells)):
                     raise InputError(f"Line {number} of {name} has {len(cells)} columns, not {width}. Mend that line.")
                 numbers += [number] * (not words)
                 words.append(cells[0])

@@ -77,7 +77,7 @@ def standard(
             if long >= 0:
                 raise contents.too_long(table.where(long))
     if not keep.any():
-        raise InputError(f"No row of {table.source} has all of {list(cells)}. Name other columns with text= or label=.")
+        raise InputError(f"No row of {table.source} is whole. {table.notes[-1]} Choose columns with text= or label=.")
     _check_tags(table, cells, keep)
 
     rows = pa.table(cells) if keep.all() else pa.table(cells).filter(keep)

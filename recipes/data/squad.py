@@ -34,6 +34,26 @@ def read_hub() -> datasets.DatasetDict:
     )
 
 
+def records(content: Any, name: str) -> list[dict[str, Any]]:
+    """The rows of a user's file in SQuAD's layout. A missing text is None, and offsets may be ``"17"`` or ``17.0``."""
+
+    def answers(found: list[dict[str, Any]]) -> dict[str, list]:
+        return {"text": [one["text"] for one in found], "answer_start": [int(one["answer_start"]) for one in found]}
+
+    rows: list[dict[str, Any]] = []
+    try:
+        for paragraph in (paragraph for article in content["data"] for paragraph in article["paragraphs"]):
+            for entry in paragraph["qas"]:
+                label = {"label": answers(entry["answers"])} if "answers" in entry else {}
+                rows.append({"text": entry.get("question"), "text_pair": paragraph.get("context"), **label})
+    except (KeyError, TypeError, ValueError, OverflowError, AttributeError) as error:
+        raise InputError(
+            f"Question {len(rows) + 1} of {name} is not laid out like SQuAD ({first_line(error)}). A paragraph needs "
+            "'qas', and an answer needs a 'text' and a number as its 'answer_start'."
+        ) from error
+    return rows
+
+
 def has_answers(rows: datasets.Dataset) -> bool:
     """Whether the labels are answers, as on the hub (lists in a record) or in the files (a list of records)."""
     label = rows.features.get("label")
@@ -47,10 +67,10 @@ def answer_texts(answers: Any) -> list[Any]:
     return texts if isinstance(texts, list) else [texts]
 
 
-def _dataset(texts: list[str], contexts: list[str], answers: list[dict[str, list]]) -> datasets.Dataset:
+def _dataset(questions: list[str], contexts: list[str], answers: list[dict[str, list]]) -> datasets.Dataset:
     features = datasets.Features(text=datasets.Value("string"), text_pair=datasets.Value("string"), label=_ANSWERS)
     info = datasets.DatasetInfo(dataset_name="squad", features=features)
-    return datasets.Dataset.from_dict({"text": texts, "text_pair": contexts, "label": answers}, info=info)
+    return datasets.Dataset.from_dict({"text": questions, "text_pair": contexts, "label": answers}, info=info)
 
 
 def _read_json(path: Path) -> datasets.Dataset:
@@ -61,15 +81,14 @@ def _read_json(path: Path) -> datasets.Dataset:
             f"Can't read {path} ({first_line(error)}). Put SQuAD's JSON file there, or unset RECIPES_DATA."
         ) from error
     try:
-        if rows := list(questions(content)):
+        if rows := list(_questions(content)):
             return _dataset(*map(list, zip(*rows, strict=True)))
     except (ValueError, OverflowError) as error:
         raise InputError(f"{path} is not laid out like SQuAD ({first_line(error)}). Download it again.") from error
     raise InputError(f"{path} has no questions. Download it again.")
 
 
-def questions(content: Any) -> Iterator[tuple[str, str, dict[str, list]]]:
-    """Each question of a SQuAD file, with its context and answers."""
+def _questions(content: Any) -> Iterator[tuple[str, str, dict[str, list]]]:
     for article in _field(content, "data", list):
         for paragraph in _field(article, "paragraphs", list):
             context = _field(paragraph, "context", str)

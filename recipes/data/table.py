@@ -70,7 +70,7 @@ def from_frame(frame: pd.DataFrame) -> Table:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def is_text(kind: pa.DataType) -> bool:
