@@ -7,7 +7,9 @@ dependencies:
   - python >=3.11,<3.14
   - pip
   - accelerate >=1.10,<2
+  - charset-normalizer >=3.3
   - datasets >=4,<6
+  - defusedxml >=0.7
   - evaluate >=0.4.6,<0.5
   - filelock >=3.13
   - h5py >=3.12,<4
@@ -18,6 +20,9 @@ dependencies:
   - onnx >=1.19,<2
   - onnxruntime >=1.23,<2
   - onnxscript >=0.5,<1
+  - openpyxl >=3.1
+  - pandas >=2.2
+  - peft >=0.18,<1
   - platformdirs >=4
   - psutil >=5.9
   - pyarrow >=21

@@ -6,7 +6,7 @@ import argparse
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"unrecognized arguments: {' '.join(stray)}. See `recipes {known.command} --help`.", 2)
     options = vars(known)
     command, as_json, strict = options.pop("command"), options.pop("json", False), options.pop("strict", False)
+    if len(options.get("label", ())) == 1:
+        (options["label"],) = options["label"]
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up too
     try:
         if command == "quantize-checkpoint":
@@ -88,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, purpose: str, model: str) -> argparse.ArgumentParser:
         sub = bare_command(name, purpose)
         sub.add_argument("model", metavar="MODEL", help=model)
-        sub.add_argument("--data", required=True, help="a GLUE task such as sst2, squad, or the built-in 'sample'")
+        sub.add_argument("--data", required=True, help="a file, a folder, a hub name, a GLUE task, squad or sample")
         return sub
 
     compress = command("compress", "Write a fused int8 ONNX model, and report on it.", "a hub name or a folder")
@@ -97,13 +99,21 @@ def _parser() -> argparse.ArgumentParser:
     compress.add_argument("--minutes", type=float, help="an upper limit on the run (default: 30)")
     compress.add_argument("--eval-data", metavar="DATA", help="the held-out rows (default: the validation split)")
     compress.add_argument(
-        "--batch-invariant", action="store_true", help="make each result independent of its batch; slower"
+        "--batch-invariant",
+        action=argparse.BooleanOptionalAction,
+        help="make each result independent of its batch; slower (default: for an embedder)",
     )
     evaluate = command("evaluate", "Score and time a model.", "a hub name, a folder, or an .onnx or .h5 file")
     evaluate.add_argument("--baseline", metavar="MODEL", help="a model to compare with, for a verdict")
     for sub in (compress, evaluate):
         add = sub.add_argument
         add("--max-drop", type=float, help="the loss allowed in the main metric (default: 0.01, one point)")
+        add("--metric", metavar="NAME", help="what --max-drop guards, such as f1_macro (default: the task's own)")
+        add("--threshold", type=float, metavar="P", help="report coverage and precision at this probability")
+        add("--show-changed", type=int, nargs="?", const=10, metavar="N", help="list rows whose prediction changed")
+        add("--task", help="such as multi-label, embedding or reranking (default: what the checkpoint was saved for)")
+        add("--base-model", metavar="MODEL", help="for an adapter, the model that it was trained on")
+        add("--trust-code", action="store_true", help="run the Python code that comes with the checkpoint")
         add("--tokenizer", help="a hub name or a folder (default: the model's own)")
         add("--label-names", nargs="+", metavar="NAME", help="the data's names for the model's classes, in its order")
         add("--eval-rows", type=int, metavar="N", help="measure on a seeded sample of at most N rows")
@@ -118,6 +128,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--seed", type=int, metavar="N", help="for choosing rows (default: 0)")
         add("--json", action="store_true", help="print the report as JSON")
         add("--strict", action="store_true", help="exit with 3 on the verdict 'unclear' too, not only on 'missed'")
+        _add_reading(sub.add_argument_group("reading your own data").add_argument)
 
     add = bare_command(
         "quantize-checkpoint", "Write a training checkpoint's model, dynamically quantized."
@@ -137,3 +148,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--out-dir", metavar="DIR", help="where NAME_quantized.pth goes (default: LOGDIR/quantized)")
     add("--out-model", metavar="FILE", help="the file to write, in place of that")
     return parser
+
+
+def _add_reading(add: Callable[..., Any]) -> None:
+    add("--text", metavar="COLUMN", help="the texts or queries, by name or by number from 1 (default: a usual name)")
+    add("--text-pair", metavar="COLUMN", help="the second texts, contexts or passages")
+    add("--label", nargs="+", metavar="COLUMN", help="the labels, or several 0/1 columns with one for each class")
+    add("--encoding", help="such as cp1250 (default: detected, like the rest)")
+    add("--delimiter", help="one character, or tab")
+    add("--decimal", help="the decimal mark: . or ,")
+    add("--header", type=int, metavar="LINE", help="the line with the column names, or 0 for none")
+    add("--quoting", help="standard, or none if quote marks are plain text")
+    add("--sheet", help="a workbook's sheet, by name or by number from 1")

@@ -1,8 +1,9 @@
-"""Progress bars, on standard error. ``RECIPES_PROGRESS=0`` turns them off."""
+"""Progress bars and early notices, on standard error. ``RECIPES_PROGRESS=0`` turns them off."""
 
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,12 @@ DELAY = 1  # seconds before a bar appears
 
 def enabled() -> bool:
     return os.environ.get("RECIPES_PROGRESS", "1") != "0"
+
+
+def notice(text: str) -> None:
+    """Say now what the user may not want to wait for. A report says it again."""
+    if enabled():
+        tqdm.write(f"recipes: {text}", file=sys.stderr)
 
 
 def bar(what: str, total: int | None, unit: str = "row", **options: Any) -> tqdm:

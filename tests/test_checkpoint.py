@@ -20,8 +20,8 @@ from recipes.models.checkpoint import token_limit
     ("head", "changes", "message"),
     [
         ("MaskedLM", {}, r"no trained weights for .*classifier.*fine_tune"),
-        ("TokenClassification", {}, "is a BertForTokenClassification"),
-        ("SequenceClassification", {"problem_type": "multi_label_classification"}, "multi-label"),
+        ("MultipleChoice", {}, "is a BertForMultipleChoice"),
+        ("CausalLM", {"is_decoder": True}, "has a decoder"),
         ("SequenceClassification", {"vocab_size": 100}, "has embeddings for 100"),
     ],
 )

@@ -60,6 +60,15 @@ def test_padding_on_the_left_or_in_the_middle_matches_pytorch(path, kind):
     np.testing.assert_allclose(*both(model, path, batch), atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
+@pytest.mark.parametrize("head", ["TokenClassification", "QuestionAnswering"])
+def test_heads_with_an_output_for_each_token_are_fused_and_match_pytorch(path, kind, head):
+    model = make_model(kind, head)
+    recipes.export_onnx(model, path)
+    assert count_operators(path)["MultiHeadAttention"] == LAYERS
+    np.testing.assert_allclose(*both(model, path, make_batch(3, 17)), atol=1e-4)
+
+
 def test_a_tokenizer_that_makes_no_segment_ids_is_not_asked_for_them(path):
     model, inputs = make_model("bert"), ["input_ids", "attention_mask"]
     recipes.export_onnx(model, path, tokenizer=make_tokenizer(model_input_names=inputs))

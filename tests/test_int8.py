@@ -137,6 +137,15 @@ def test_query_key_and_value_are_smoothed_together_and_dead_columns_are_harmless
     assert count_operators(path)["DynamicQuantizeMatMul"] == 10
 
 
+@pytest.mark.parametrize("head", ["TokenClassification", "QuestionAnswering", ""])
+def test_the_loud_layer_ranks_first_under_every_head(head, tokenizer):
+    model = make_model("bert", head or "TokenClassification", hidden_act="relu")
+    amplify(model)
+    model = model if head else recipes.models.load_checkpoint(model.bert, tokenizer, task="embedding").model
+    ranking = layer_sensitivity(model, round_weights(model), [make_batch(1, 9, padded=False)])
+    assert next(iter(ranking)).endswith("layer.0.output.dense.weight")
+
+
 @pytest.mark.parametrize("layer", [0, 1])
 def test_sensitivity_finds_the_broken_layer_even_in_a_frozen_model(layer):
     model = amplify(make_model("bert", hidden_act="relu"), layer=layer).requires_grad_(False)

@@ -152,6 +152,12 @@ def test_bad_arguments_are_refused_before_anything_loads(options, message):
         prune_model("no-such-model", "sample", **options)
 
 
+@pytest.mark.parametrize("changes", [{"head": "TokenClassification"}, {"problem_type": "multi_label_classification"}])
+def test_a_task_that_distillation_has_no_loss_for_is_refused(changes, tokenizer):
+    with pytest.raises(InputError, match="distillation takes only single-label classifiers"):
+        prune_model(make_model("bert", **changes), "sample", 0.5, tokenizer=tokenizer)
+
+
 def test_a_full_folder_or_a_model_that_is_sparser_already_is_refused(trained, model, tokenizer):
     with pytest.raises(InputError, match="not empty"):
         prune_model(trained, "sample", out=trained)

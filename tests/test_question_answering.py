@@ -11,6 +11,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from serving import served
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics import f1_score
 from tiny import make_model, make_tokenizer, vocabulary
@@ -276,6 +277,17 @@ def test_int8_is_scored_against_the_original_when_there_are_no_labels(reader, ro
     assert first.metrics["exact_match"] == 1 and second.metrics["exact_match"] == second.agreement >= 0.5
 
 
+def test_compress_writes_a_readme_whose_answers_are_the_measured_ones(reader, rows, tmp_path):
+    report = recipes.compress(reader, rows, out=tmp_path, max_length=48, max_drop=0.5, batch_invariant=True)
+    assert (report.task, report.writer) == ("question-answering", "direct")
+    predictor = Predictor.of(load_checkpoint(reader), rows, max_length=48).using(tmp_path / "model.onnx")
+    answer, long = served(tmp_path)["answer"], questions(" ".join(rows[:]["text_pair"]), "", question="is it so? " * 9)
+    for some in (rows, long):
+        found = [answer(row["text"], row["text_pair"]) for row in some]
+        expected = predictor.predict(some)[["text", "start", "end"]].tolist()
+        assert [(one["answer"], one["start"], one["end"]) for one in found] == expected
+
+
 def test_the_usual_length_gives_way_to_the_model_and_to_the_caller(tokenizer):
     assert TASK.token_limit(transformers.BertConfig(max_position_embeddings=128), tokenizer) == 128
     assert TASK.token_limit(transformers.BertConfig(), tokenizer, 512) == 512
@@ -292,7 +304,6 @@ def test_a_model_and_data_of_different_tasks_are_refused(reader, rows, sample, t
         "no classes to name": lambda: recipes.evaluate(reader, rows, label_names=["a", "b"]),
         "Unknown metric 'accuracy'": lambda: find_task(config, rows, metrics=["accuracy"]),
         "doesn't fit a model": lambda: recipes.export_onnx(classifier, tmp_path / "out", task="question-answering"),
-        "compress takes only classifiers": lambda: recipes.compress(reader, rows, out=tmp_path / "out"),
         "fine_tune trains only classifiers": lambda: recipes.fine_tune(reader, rows),
         "has no classifier": lambda: recipes.fine_tune(load_checkpoint(reader), sample),
     }

@@ -88,6 +88,24 @@ def load_data(
     )
 
 
+def load_alike(sources: Sequence[Data], **options: Any) -> list[datasets.DatasetDict]:
+    """Load each with those of the options that can apply to it. One that applies to none is an error."""
+
+    def takes(source: Data, option: str) -> bool:
+        if isinstance(source, str | os.PathLike):
+            return not isinstance(source, str) or source not in NAMES
+        return option not in readers.FILE_OPTIONS and not (
+            isinstance(source, list) and all(isinstance(one, str) for one in source)
+        )
+
+    options = {name: value for name, value in options.items() if value is not None}
+    unused = {option for option in options if not any(takes(source, option) for source in sources)}
+    return [
+        load_data(source, **{name: value for name, value in options.items() if name in unused or takes(source, name)})
+        for source in sources
+    ]
+
+
 def load_data_or_sample(name: str) -> datasets.DatasetDict:
     """``load_data(name)``, except that SST-2 gives way to the built-in sample, with a notice, if it can't be had.
 

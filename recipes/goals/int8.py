@@ -11,12 +11,12 @@ import datasets
 import numpy as np
 
 from recipes import progress
-from recipes.data import sample_rows
 from recipes.goals.budget import Budget
 from recipes.goals.workspace import Workspace
 from recipes.measure import Predictor
 from recipes.quantize import layer_sensitivity, smoothing_scales
 from recipes.runtime import Exporter
+from recipes.tasks import Reranking
 from recipes.tensor import round_weights
 
 CALIBRATION_ROWS = 64  # outlier channels are the same in nearly every text, so a few rows find them
@@ -45,7 +45,9 @@ def write_int8(
     model = exporter.model
     scales = smoothing_scales(model, _one_by_one(original, tuning, min(CALIBRATION_ROWS, len(tuning) // 2 + 1)))
     plan = round_weights(model, input_scales=scales)
-    plan = replace(plan, batch_invariant=batch_invariant, single_texts=batch_size == 1)
+    plan = replace(
+        plan, batch_invariant=batch_invariant, single_texts=batch_size == 1 and not isinstance(original.task, Reranking)
+    )
     reference = workspace.remember(f"tuning-{len(tuning)}", lambda: original.predict(tuning, what="Tuning"))
     worst_first: list[str] = []
     on_disk: int | None = None
@@ -106,8 +108,7 @@ def fewest(passes: Callable[[int], bool], most: int, time_left: Callable[[], boo
 
 def _one_by_one(predictor: Predictor, rows: datasets.Dataset, count: int) -> Iterator[dict[str, np.ndarray]]:
     """Model inputs with no padding, whose activations would otherwise be counted."""
-    rows = sample_rows(rows, count)
-    with progress.bar("Calibrating", len(rows)) as bar:
-        for row in rows.iter(1):
-            yield predictor.encode(row)
+    with progress.bar("Calibrating", min(count, len(rows))) as bar:
+        for inputs in predictor.unpadded(rows, count):
+            yield inputs
             bar.update()

@@ -13,6 +13,7 @@ from recipes import files
 from recipes.errors import InputError
 from recipes.goals.readme import readme
 from recipes.measure import Report
+from recipes.tasks import Task
 
 MODEL = "model.onnx"
 _ALWAYS = (MODEL, f"{MODEL}.data", "README.md", "report.json", "config.json")
@@ -49,7 +50,9 @@ def require_room(out: Path, draft: Path | None = None, others: Sequence[str] = (
         )
 
 
-def publish(draft: Path, out: Path, report: Report, *, pairs: bool, classes: Sequence[str]) -> Report:
+def publish(
+    draft: Path, out: Path, report: Report, *, pairs: bool, classes: Sequence[str], task: Task | None = None
+) -> Report:
     """Move the draft into ``out`` with its report and README, unless that would replace a better result."""
     require_room(out, draft)
     previous = _previous(out)
@@ -64,7 +67,7 @@ def publish(draft: Path, out: Path, report: Report, *, pairs: bool, classes: Seq
     with files.staging(out, stale=_our_files(previous)) as staged:
         for path in list(draft.iterdir()):
             shutil.move(path, staged)
-        (staged / "README.md").write_text(readme(report, pairs=pairs, classes=classes), encoding="utf-8")
+        (staged / "README.md").write_text(readme(report, pairs=pairs, classes=classes, task=task), encoding="utf-8")
         report.save(staged / "report.json")
     return report
 

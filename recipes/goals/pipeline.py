@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import time
 from collections.abc import Sequence
@@ -10,18 +9,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from recipes import machine
-from recipes.data import Data, held_out_split, load_data, sample_rows
+from recipes import machine, progress
+from recipes.data import Data, data_notes, held_out_split
+from recipes.data.columns import Column
+from recipes.data.loading import load_alike
 from recipes.errors import InputError, require_counts, require_positive, require_seed, unknown
 from recipes.goals import output
 from recipes.goals.budget import plan_budget
 from recipes.goals.int8 import write_int8
 from recipes.goals.workspace import fingerprint, open_workspace
 from recipes.measure import Predictor, Report, compare
+from recipes.measure.advice import say_early
+from recipes.measure.findings import as_requested, check_requests
 from recipes.measure.quality import check_max_drop
-from recipes.models import Checkpoint, Model, answers_questions, find_encoder, load_checkpoint
+from recipes.models import Checkpoint, Model, find_encoder, head_of, load_checkpoint
+from recipes.models.checkpoint import reconfigured
+from recipes.models.heads import ANSWER, EMBEDDING, settings_for
 from recipes.runtime import Exporter
-from recipes.tasks.classification import model_classes
+from recipes.tasks import Embedding, Metric, Task
+from recipes.tasks.names import model_classes
 from recipes.tensor.dynamic import computes_in_int8
 
 GOALS = ("int8",)
@@ -35,26 +41,48 @@ def compress(
     minutes: float = 30,
     out: str | os.PathLike[str] = "out",
     *,
+    task: str | None = None,
     tokenizer: Any = None,
+    base_model: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
+    metric: Metric | None = None,
+    threshold: float | None = None,
+    show_changed: int = 0,
     eval_data: Data | None = None,
     eval_rows: int | None = None,
     max_length: int | None = None,
     batch_size: int = 1,
     threads: int | None = None,
-    batch_invariant: bool = False,
+    batch_invariant: bool | None = None,
     label_names: Sequence[str] | None = None,
     seed: int = 0,
+    text: Column | None = None,
+    text_pair: Column | None = None,
+    label: Column | Sequence[Column] | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: int | None = None,
+    quoting: str | None = None,
+    sheet: str | int | None = None,
 ) -> Report:
     """Write a fused int8 ``model.onnx`` to ``out``, with its tokenizer, and report what was gained and lost.
 
     Args:
-        model: A hub name, a folder, or a loaded model with ``tokenizer``. It is not changed.
+        model: A hub name, a folder, a LoRA adapter's folder, a ``SentenceTransformer`` or ``CrossEncoder``, or another
+            loaded model with ``tokenizer``. It is not changed.
         data: Anything that ``load_data`` takes. Labels are optional.
         goal: What to aim for; one of ``GOALS``.
         max_drop: The loss allowed in the task's main metric, on a 0-1 scale: 0.01 is one point.
         minutes: An upper limit on the whole call. Fewer rows are used if that is what it takes.
         out: A folder. It changes only at the end, and files that an earlier run didn't write are left alone.
+        task: One of ``recipes.tasks.TASKS``. By default, what the checkpoint was saved for.
         tokenizer: A tokenizer, or its name or folder, in place of the model's own.
+        base_model: For an adapter, the model that it was trained on, in place of the one that it names.
+        trust_code: Run the Python code that comes with the checkpoint.
+        metric: What ``max_drop`` guards: a name such as "f1_macro", or a function of (references, predictions).
+        threshold: The probability from which you act on a class. The report gives coverage and precision there.
+        show_changed: List this many rows whose prediction changed, in the report and so in ``out``.
         eval_data: The held-out rows. By default the validation split, or half of a single split.
         eval_rows: Measure on a seeded sample of at most this many held-out rows.
         max_length: Cut texts at this many tokens. By default, the model's own limit.
@@ -62,46 +90,58 @@ def compress(
             latency measured, for this size.
         threads: By default, the cores that this process may use.
         batch_invariant: Give each token its own activation scale, so that a text's result doesn't depend on the
-            rest of its batch. Closer to the original, and slower.
+            rest of its batch. Closer to the original, and slower. The default for an embedder.
         label_names: The data's name for each of the model's classes, in the model's order.
         seed: For choosing rows.
+        text: This and the rest say how to read ``data`` and ``eval_data``; see ``load_data``.
     """
     started = time.monotonic()
     if goal not in GOALS:
         raise unknown("goal", goal, GOALS)
     check_max_drop(max_drop)
+    check_requests(threshold, show_changed)
     require_positive(minutes=minutes)
     require_seed(seed)
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
-    out = Path(out)
+    out, deadline = Path(out), started + 60 * minutes
     output.require_room(out)
-    tuning, held_out, how = held_out_split(load_data(data), None if eval_data is None else load_data(eval_data), seed)
-    wanted = sample_rows(held_out, eval_rows, seed)
-    checkpoint = float_checkpoint(model, tokenizer, label_names)
-    original = Predictor.of(checkpoint, held_out, max_length=max_length, threads=threads)
-    config, threads = checkpoint.model.config, original.backend.threads
+    columns = {"text": text, "text_pair": text_pair, "label": label}
+    layout = {"delimiter": delimiter, "decimal": decimal, "header": header, "quoting": quoting, "sheet": sheet}
+    sources = [data] if eval_data is None else [data, eval_data]
+    splits, *given = load_alike(sources, encoding=encoding, **columns, **layout)
+    checkpoint = float_checkpoint(
+        model, tokenizer, label_names, task=task, base_model=base_model, trust_code=trust_code
+    )
+    judged = given[0] if given else splits
+    judged = judged.get("validation", judged.get("train"))
+    original = Predictor.of(checkpoint, judged, max_length=max_length, threads=threads, task=task)
+    original = replace(original, task=(found := as_requested(original.task, metric, threshold)))
+    tuning, held_out, how = held_out_split(splits, given[0] if given else None, seed, by_query=found.by_query)
+    if ("text_pair" in tuning.features) != ("text_pair" in held_out.features):
+        raise InputError("One of data and eval_data has pairs of texts and the other doesn't. Give both the same.")
+    loaded = [*checkpoint.notes, *data_notes(tuning)]
+    tuning = found.sample(tuning, found.tuning_rows, seed)
+    wanted = found.sample(held_out, eval_rows, seed)
+    say_early(original, wanted, max_drop, "original")
+    if traced := find_encoder(checkpoint.model) is None:
+        progress.notice(f"Attention can't be fused for {checkpoint.name}. The fallback, tracing it, gains less speed.")
+    batch_invariant = isinstance(found, Embedding) if batch_invariant is None else batch_invariant
+    checkpoint = _as_served(checkpoint, found)
     settings = {"goal": goal, "length": original.max_length, "batch": [batch_size, batch_invariant], "seed": seed}
-    key = fingerprint(checkpoint, [tuning, wanted], settings)
+    key = fingerprint(checkpoint, [tuning, wanted], settings | {"task": found.name})
 
-    with open_workspace(key, out) as workspace, machine.torch_threads(threads):
-        draft = workspace.draft
+    with open_workspace(key, out) as workspace, machine.torch_threads(original.backend.threads):
+        draft, config = workspace.draft, checkpoint.model.config
         output.save_companions(draft, config, checkpoint.tokenizer, original.backend.inputs, original.max_length)
         output.require_room(out, draft)
-        weights, traced = checkpoint.model.num_parameters(), find_encoder(checkpoint.model) is None
+        weights = sum(parameter.numel() for parameter in checkpoint.model.parameters())
         budget = plan_budget(
-            started + minutes * 60,
-            minutes,
-            original,
-            tuning,
-            wanted,
-            weights=weights,
-            traced=traced,
-            batch_size=batch_size,
+            deadline, minutes, original, tuning, wanted, weights=weights, traced=traced, batch_size=batch_size
         )
-        tuning, rows = sample_rows(tuning, budget.tuning_rows, seed), sample_rows(wanted, budget.held_out_rows, seed)
+        tuning, rows = found.sample(tuning, budget.tuning_rows, seed), found.sample(wanted, budget.held_out_rows, seed)
         exporter = Exporter(checkpoint.model, checkpoint.tokenizer)
         # Distance counts every changed prediction as a loss. Against labels some are gains, and that is the margin.
-        allowed = max_drop if "label" in rows.features else max_drop / 2
+        allowed = max_drop * found.leeway if "label" in rows.features else max_drop / 2
         outcome = write_int8(
             draft / output.MODEL,
             exporter,
@@ -127,38 +167,43 @@ def compress(
             max_drop=max_drop,
             timing_seconds=min(20, budget.left() / 2),
             outputs=outputs,
+            show_changed=show_changed,
         )
         del variants  # Windows can't move a file that a session holds open
-        notes = [*outcome.notes, f"Choices were made on {len(tuning):,} other rows; the held-out rows are from {how}."]
+        notes = [*loaded, *report.notes, *outcome.notes]
+        notes.append(f"Choices were made on {len(tuning):,} other rows; the held-out rows are from {how}.")
         if len(rows) < len(wanted):
             notes.append(f"There was time for {len(rows):,} of {len(wanted):,} held-out rows. Raise minutes for all.")
         report = replace(
-            report, goal=goal, writer=exporter.writer, float_layers=outcome.float_layers, notes=(*report.notes, *notes)
+            report,
+            goal=goal,
+            writer=exporter.writer,
+            float_layers=outcome.float_layers,
+            notes=tuple(dict.fromkeys(notes)),
         )
-        classes = model_classes(config) if config.num_labels > 1 else []
-        report = output.publish(draft, out, report, pairs="text_pair" in rows.features, classes=classes)
+        pairs = "text_pair" in rows.features
+        report = output.publish(draft, out, report, pairs=pairs, classes=model_classes(config), task=found)
     report.warn_unless_met()
     return report
 
 
-def float_checkpoint(model: Model, tokenizer: Any, label_names: Sequence[str] | None) -> Checkpoint:
+def float_checkpoint(model: Model, tokenizer: Any, label_names: Sequence[str] | None, **loading: Any) -> Checkpoint:
     """The checkpoint, with ``label_names`` in its config so that they reach ``out``."""
-    checkpoint = load_checkpoint(model, tokenizer)
-    if answers_questions(checkpoint.model):
-        raise InputError(
-            f"{checkpoint.name} is a {type(checkpoint.model).__name__}, and compress takes only classifiers and "
-            "regressors, as does train_quantized. recipes.export_onnx(model, path, int8=True) converts it, and "
-            "recipes.evaluate measures that."
-        )
+    checkpoint = load_checkpoint(model, tokenizer, **loading)
     if computes_in_int8(checkpoint.model):
         raise InputError(
             "This model is already quantized. Pass the float model, or use recipes.export_onnx on this one."
         )
     if label_names is None:
         return checkpoint
+    if head_of(checkpoint.model) in (ANSWER, EMBEDDING):
+        raise InputError(f"{checkpoint.name} has no classes to name. Leave label_names out.")
     names = model_classes(checkpoint.model.config, label_names)
-    renamed = copy.copy(checkpoint.model)  # shares the layers, and leaves the caller's config alone
-    renamed.config = copy.deepcopy(renamed.config)
-    renamed.config.id2label = dict(enumerate(names))
-    renamed.config.label2id = {name: i for i, name in enumerate(names)}
-    return replace(checkpoint, model=renamed)
+    labels = {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
+    return replace(checkpoint, model=reconfigured(checkpoint.model, **labels))
+
+
+def _as_served(checkpoint: Checkpoint, task: Task) -> Checkpoint:
+    """With a config that says what only the data showed, so that ``out`` is measured alike on any other."""
+    settings = settings_for(task.name, checkpoint.model.config)
+    return replace(checkpoint, model=reconfigured(checkpoint.model, **settings)) if settings else checkpoint

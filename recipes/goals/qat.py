@@ -12,14 +12,15 @@ from typing import Any
 import datasets
 
 from recipes.data import Data, held_out_split, load_data
-from recipes.errors import require_counts, require_positive, require_seed
+from recipes.errors import InputError, require_counts, require_positive, require_seed
 from recipes.goals import output
 from recipes.goals.pipeline import float_checkpoint
 from recipes.measure import Predictor, Report, compare
 from recipes.measure.quality import check_max_drop
 from recipes.models import Checkpoint, Model
 from recipes.quantize import inc
-from recipes.tasks.classification import model_classes
+from recipes.tasks import trainable_task
+from recipes.tasks.names import model_classes
 from recipes.training import DistillationTrainer, Examples
 
 _FROM_INC = ("pytorch_model.bin", "inc_config.json", "training_args.bin")
@@ -58,7 +59,12 @@ def train_quantized(
     train = inc.take_rows(train, train_rows, "train_rows", seed)
     rows = inc.take_rows(held_out, eval_rows, "eval_rows", seed)
     checkpoint = float_checkpoint(model, tokenizer, label_names)
-    original, config = Predictor.of(checkpoint, rows, max_length=max_length), checkpoint.model.config
+    if (task := trainable_task(checkpoint)) == "question-answering":
+        raise InputError(
+            f"{checkpoint.name} answers questions, and train_quantized takes only classifiers and regressors. "
+            "recipes.compress takes this one."
+        )
+    original, config = Predictor.of(checkpoint, rows, max_length=max_length, task=task), checkpoint.model.config
 
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
@@ -82,8 +88,8 @@ def train_quantized(
         del variants  # Windows can't move a file that a session holds open
         note = f"It was trained on {len(train):,} other rows; the held-out rows are from {how}."
         report = replace(report, writer=file.writer, notes=(*report.notes, note))
-        classes = model_classes(config) if config.num_labels > 1 else []
-        report = output.publish(draft, out, report, pairs="text_pair" in rows.features, classes=classes)
+        pairs = "text_pair" in rows.features
+        report = output.publish(draft, out, report, pairs=pairs, classes=model_classes(config), task=original.task)
     report.warn_unless_met()
     return report
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from recipes.goals.snippets import snippet
 from recipes.measure import Report, render
+from recipes.tasks import Classification, Regression, Task, TokenClassification
 
-_PAGE = '''\
+_PAGE = """\
 # Compressed model
 
 {table}
@@ -17,7 +19,7 @@ After `pip install onnxruntime {library}`, in this folder:
 
 ```python
 import os
-
+{imports}
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime sends usage data unless this is set first
 
 import numpy as np
@@ -26,55 +28,46 @@ import onnxruntime
 session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
 
 
-def predict(texts, batch_size={batch_size}):
-    """{returns} for each {item}. Each is cut at {max_length} tokens."""
-    logits = []
-    for start in range(0, len(texts), batch_size):
-{encode}
-        feed = {{x.name: np.array(columns[x.name], dtype=np.int64) for x in session.get_inputs()}}
-        logits.append(session.run(["logits"], feed)[0])
-    return np.concatenate(logits)
+def run(columns):
+    return session.run(None, {{x.name: np.array(columns[x.name], dtype=np.int64) for x in session.get_inputs()}})
 
 
-{use}
-```
+{use}```
 
 The report's scores were measured with `batch_size={batch_size}`.
-'''
+"""
 # The import and the encoding step, with a tokenizer.json and, for the few tokenizers that have none, without.
 _TOKENIZERS = (
     'from tokenizers import Tokenizer\n\ntokenizer = Tokenizer.from_file("tokenizer.json")',
     """\
-        batch = tokenizer.encode_batch(texts[start : start + batch_size])
-        columns = {
-            "input_ids": [row.ids for row in batch],
-            "attention_mask": [row.attention_mask for row in batch],
-            "token_type_ids": [row.type_ids for row in batch],
-        }""",
+def tokenize(texts):
+    batch = tokenizer.encode_batch(texts)
+    return {
+        "input_ids": [row.ids for row in batch],
+        "attention_mask": [row.attention_mask for row in batch],
+        "token_type_ids": [row.type_ids for row in batch],
+    }
+""",
 )
 _TRANSFORMERS = (
     'from transformers import AutoTokenizer\n\ntokenizer = AutoTokenizer.from_pretrained(".")',
-    "        columns = tokenizer(texts[start : start + batch_size], padding=True, truncation=True)",
+    "def tokenize(texts):\n    return tokenizer(texts, padding=True, truncation=True)\n",
 )
 
 
-def readme(report: Report, *, pairs: bool, classes: Sequence[str]) -> str:
-    """``classes`` names the logits' columns, and is empty for a regression."""
+def readme(report: Report, *, pairs: bool, classes: Sequence[str], task: Task | None = None) -> str:
+    """``classes`` names a classifier's logits. With no ``task`` it is a plain one, or without classes a regressor."""
     light = "tokenizer.json" in report.files
-    load, encode = _TOKENIZERS if light else _TRANSFORMERS
-    example = '[("The first text.", "The second text.")]' if pairs else '["A text to try.", "And another."]'
-    use = f"print(predict({example})[:, 0])"
-    if classes:
-        names = repr([str(name) for name in classes]).replace("`", r"\x60")  # a name can't close the code block
-        use = f"labels = {names}\nprint([labels[i] for i in predict({example}).argmax(axis=1)])"
+    load, tokenize = _TOKENIZERS if light else _TRANSFORMERS
+    task = task or (
+        Classification((), (), tuple(classes), tuple(range(len(classes)))) if classes else Regression((), ())
+    )
+    use = snippet(task, classes, pairs=pairs, batch_size=report.batch_size, max_length=report.max_length)
     return _PAGE.format(
         table=render.markdown(report),
         library="tokenizers" if light else "transformers",
+        imports="import re\n" if isinstance(task, TokenClassification) else "",
         load=load,
-        encode=encode,
         batch_size=report.batch_size,
-        max_length=report.max_length,
-        returns="A row of logits" if classes else "A row with one score",
-        item="(text, text) pair" if pairs else "text",
-        use=use,
+        use=f"{tokenize}\n\n{use}" if "tokenize(" in use else use,
     )

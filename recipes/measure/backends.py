@@ -12,6 +12,7 @@ import torch
 from recipes import machine
 from recipes.errors import InputError, first_line
 from recipes.models import input_names
+from recipes.models.embedder import OUTPUT, EmbedderSettings, embed
 from recipes.runtime.session import file_size, open_session
 from recipes.tensor.dynamic import computes_in_int8, saved_size
 
@@ -74,3 +75,26 @@ class OnnxBackend:
 
     def size(self) -> int:
         return file_size(self.path)
+
+
+class PooledBackend:
+    """Another exporter's file of an embedder, which stops at the tokens' vectors."""
+
+    READS = ("last_hidden_state", "token_embeddings")
+    batch_sensitive = True
+
+    def __init__(self, encoder: OnnxBackend, settings: EmbedderSettings) -> None:
+        if "dense" in settings.steps:
+            raise InputError(f"{encoder.path} lacks the model's dense layer. Export it with an output {OUTPUT}.")
+        self.encoder, self.settings, self.threads = encoder, settings, encoder.threads
+        self.inputs: Sequence[str] = list(dict.fromkeys([*encoder.inputs, "attention_mask"]))
+
+    def __call__(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        named = self.encoder(feed)
+        first = torch.from_numpy(next(named[name] for name in (*self.READS, *named) if name in named))
+        if first.ndim == 2:  # pooled already, under a name of its own
+            return {OUTPUT: first.numpy()}
+        return {OUTPUT: embed(first.float(), torch.from_numpy(feed["attention_mask"]), self.settings).numpy()}
+
+    def size(self) -> int:
+        return self.encoder.size()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from recipes import machine, progress
+from recipes.data import sample_rows
 from recipes.measure.backends import Backend, OnnxBackend, TorchBackend
-from recipes.models import Checkpoint, answers_questions, for_inference
+from recipes.models import Checkpoint, for_inference, head_of
 from recipes.tasks import Task, WindowedTask, find_task
 
 BULK_BATCH = 32  # rows a call where only throughput matters
@@ -38,12 +39,13 @@ class Predictor:
         threads: int | None = None,
         label_names: Sequence[str] | None = None,
         metrics: Sequence[str] = (),
+        task: str | None = None,
     ) -> Predictor:
         """The checkpoint in PyTorch, with the task that it and these rows make."""
         model, tokenizer = checkpoint.model, checkpoint.tokenizer
-        task = find_task(model.config, rows, label_names=label_names, metrics=metrics, answers=answers_questions(model))
+        found = find_task(model.config, rows, label_names=label_names, metrics=metrics, head=head_of(model), task=task)
         backend = TorchBackend(model, tokenizer, threads or machine.usable_cores(), checkpoint.size)
-        return cls(backend, tokenizer, task, task.token_limit(model.config, tokenizer, max_length))
+        return cls(backend, tokenizer, found, found.token_limit(model.config, tokenizer, max_length))
 
     def using(self, model: torch.nn.Module | str | os.PathLike[str] | Backend, **changes: Any) -> Predictor:
         """The same text handling in front of another variant: a PyTorch model, an ONNX file or a back end."""
@@ -58,6 +60,13 @@ class Predictor:
         encoded = self._tokens(batch, padding="max_length" if self.pad_to_max else "longest")
         return {name: np.array(encoded[name], dtype=np.int64) for name in self.backend.inputs}
 
+    def unpadded(self, rows: datasets.Dataset, count: int) -> Iterator[dict[str, np.ndarray]]:
+        """The back end's inputs for a sample of single texts, or of one window from each row that has several."""
+        for i, row in enumerate(sample_rows(self.task.texts(rows), count).iter(1)):
+            encoded = self._tokens(row)
+            window = i % len(encoded["input_ids"])
+            yield {name: np.array([encoded[name][window]], dtype=np.int64) for name in self.backend.inputs}
+
     def __call__(self, batch: Mapping[str, list[Any]]) -> np.ndarray:
         """The task's outputs for one batch. For a classifier, logits in the model's order of classes."""
         if isinstance(self.task, WindowedTask):
@@ -70,14 +79,14 @@ class Predictor:
 
         Where batches can't change the result, the rows are batched in whichever way is fastest.
         """
-        free = not self.backend.batch_sensitive
-        batches = self.batches(rows, BULK_BATCH if free else batch_size, by_length=free)
+        free, texts = not self.backend.batch_sensitive, self.task.texts(rows)
+        batches = self.batches(texts, BULK_BATCH if free else batch_size, by_length=free)
         outputs = []
-        with progress.bar(what, len(rows)) as bar:
+        with progress.bar(what, len(texts)) as bar:
             for indices in batches:
-                outputs.append(self(rows[indices]).copy())  # a view would keep the back end's buffer alive
+                outputs.append(self(texts[indices]).copy())  # a view would keep the back end's buffer alive
                 bar.update(len(indices))
-        return np.concatenate(outputs)[np.argsort(np.concatenate(batches))]
+        return self.task.gather(rows, outputs, np.argsort(np.concatenate(batches)))
 
     def batches(self, rows: datasets.Dataset, batch_size: int, *, by_length: bool = False) -> list[list[int]]:
         """Row numbers for each batch, in the rows' own order.

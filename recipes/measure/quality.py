@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from recipes.errors import InputError
@@ -12,18 +14,19 @@ RESAMPLES = 1000
 
 
 @waiting("Resampling")
-def paired_interval(task: Task, outputs: np.ndarray, original: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+def paired_interval(task: Task, outputs: np.ndarray, original: np.ndarray, labels: Any) -> tuple[float, float]:
     """A 95% interval for the change in the main metric, by the percentile bootstrap (Efron, 1979).
 
     Both models are scored on the same resampled rows. Rows that both get right or both get wrong then cancel, which
     makes the interval far narrower than that of either score.
     """
-    if np.array_equal(task.decode(outputs), task.decode(original)):
+    predictions = task.compared(outputs, labels)[1]
+    if np.array_equal(predictions, task.compared(original, labels)[1]):
         return 0.0, 0.0
     after, before = task.scorer(outputs, labels), task.scorer(original, labels)
     rng, changes = np.random.default_rng(0), []
     for _ in range(RESAMPLES):
-        rows = rng.integers(len(labels), size=len(labels))
+        rows = rng.integers(len(predictions), size=len(predictions))
         changes.append(after(rows) - before(rows))
     low, high = np.percentile(changes, [2.5, 97.5])
     return float(low), float(high)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
+from collections.abc import Iterator
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -49,7 +50,8 @@ def verdict_line(report: Report) -> str:
 
 
 def _not_markdown(line: str) -> str:
-    return re.sub(r"([\\`*\[\]|])", r"\\\1", escape(" ".join(line.split()), quote=False))
+    marks = r"([\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#>+-]|:(?=//)|(?<=www)\.)"  # an _ inside a word is no mark
+    return re.sub(marks, r"\\\1", escape(" ".join(line.split()), quote=False))
 
 
 def _title(report: Report) -> str:
@@ -101,8 +103,39 @@ def _lines_below(report: Report) -> list[str]:
         lines.append(f"Kept in float to stay within max_drop: {', '.join(report.float_layers)}.")
     return [
         *lines,
+        *_findings(report),
         *report.notes,
         f"Times are from text to outputs: ms for a batch of {report.batch_size}, and rows/s in batches of up to "
         f"{report.throughput_batch_size} sorted by length.",
         "; ".join(f"{name} {value}" for name, value in report.environment.items()),
     ]
+
+
+def _findings(report: Report) -> Iterator[str]:
+    if report.worst_classes:
+        form = "{class} {f1_before:.3f} to {f1_after:.3f} (n={count:,})"
+        yield f"Classes that lost most F1: {'; '.join(form.format_map(one) for one in report.worst_classes)}."
+    if shift := report.probability_shift:
+        yield f"A row's probabilities moved by {shift['mean']:.4f} on average, and by {shift['largest']:.4f} at most."
+    if sure := report.threshold:
+        (coverage, precision), (coverage_after, precision_after) = (
+            ["undefined" if share is None else f"{share:.1%}" for share in sure[side].values()]
+            for side in ("before", "after")
+        )
+        yield (
+            f"At a probability of {sure['value']:g} or more, coverage goes from {coverage} to {coverage_after}, and "
+            f"precision from {precision} to {precision_after}."
+        )
+    if found := report.retrieval:
+        scores = (
+            f"ndcg@10 is {found['old_index']:.4f} with the old document vectors and {found['new_index']:.4f} with new"
+        )
+        advice = "Re-index" if report.reindex else "No need to re-index"
+        if not report.reindex and report.verdict in ("unclear", "missed"):
+            advice = "To re-index would not help"
+        yield f"Top-10 overlap with the original's results, shown as agreement, is {found['top10_overlap']:.1%}."
+        yield f"{advice}: {scores} ones."
+    if report.changed == ():
+        yield "No prediction changed."
+    for change in report.changed or ():
+        yield "Changed from {before!r} to {after!r}: {text!r}".format_map(change)

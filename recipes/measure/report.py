@@ -52,10 +52,18 @@ class Report:
     max_drop: float | None = None
     verdict: str | None = None  # of the last row: "met", "unclear" or "missed"
     notes: tuple[str, ...] = ()
-    goal: str | None = None  # this and the rest are set by compress
+    goal: str | None = None  # this and the next three are set by compress
     writer: str | None = None
     float_layers: tuple[str, ...] = ()
     files: tuple[str, ...] = ()  # what was written to out
+    task: str | None = None
+    # How the last row differs from the first; docs/report.md has the keys.
+    worst_classes: tuple[dict[str, Any], ...] = ()
+    probability_shift: dict[str, float] | None = None
+    threshold: dict[str, Any] | None = None
+    retrieval: dict[str, float] | None = None
+    reindex: bool | None = None  # for an embedder, whether to embed the documents again
+    changed: tuple[dict[str, str], ...] | None = None  # None unless asked for
 
     def __getitem__(self, variant: str) -> Row:
         if variant not in self:

@@ -2,15 +2,19 @@
 
 from recipes.models.blocks import Block, Encoder, find_encoder, input_names
 from recipes.models.checkpoint import Checkpoint, Model, answers_questions, for_inference, load_checkpoint
+from recipes.models.embedder import Embedder
+from recipes.models.heads import head_of
 
 __all__ = [
     "Block",
     "Checkpoint",
+    "Embedder",
     "Encoder",
     "Model",
     "answers_questions",
     "find_encoder",
     "for_inference",
+    "head_of",
     "input_names",
     "load_checkpoint",
 ]

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import re
 from dataclasses import dataclass
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 from torch import nn
+
+from recipes.models.embedder import Embedder
+from recipes.models.heads import ANSWER, CLASS_ENDINGS, EMBEDDING, SEQUENCE
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Encoder:
-    """Embeddings, blocks, and a head of two linear layers that reads the first token."""
+    """Embeddings, blocks, and a head: two linear layers on the first token, one on each token, or an embedder's."""
 
     words: nn.Embedding
     positions: nn.Embedding
@@ -36,9 +41,11 @@ class Encoder:
     padding_index: int | None  # RoBERTa numbers positions from here, skipping padding; the others count from 0
     blocks: tuple[Block, ...]
     activation: str
-    pooler: nn.Linear
+    pooler: Any  # the first of two linear layers, or None
     pooler_activation: str
-    classifier: nn.Linear
+    classifier: Any  # the last linear layer; None for an embedder
+    head: str = SEQUENCE
+    embedder: Embedder | None = None
 
 
 _BERT_BLOCK = attrgetter(
@@ -66,26 +73,25 @@ _FAMILIES = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "Camembert")
 
 
 def find_encoder(model: Any) -> Encoder | None:
-    """The parts of a sequence classifier from these families, or None for any other model or an unusual config."""
-    config, kind = model.config, type(model)
-    family = kind.__name__.removesuffix("ForSequenceClassification")
-    if family not in _FAMILIES or not kind.__module__.startswith("transformers."):
-        return None  # another head, another family, or a subclass whose forward we can't know
+    """The parts of a model from these families, or None for any other model, another head or an unusual config."""
+    embedder = model if isinstance(model, Embedder) else None
+    network = model.base_model if embedder else model
+    config, kind = network.config, type(network)
+    named = re.fullmatch(f"({'|'.join(_FAMILIES)})({'Model' if embedder else '|'.join(CLASS_ENDINGS)})", kind.__name__)
+    if not named or not kind.__module__.startswith("transformers."):
+        return None  # a subclass has a forward that we can't know
+    family, head = named[1], CLASS_ENDINGS.get(named[2], EMBEDDING)
     distilled = family == "DistilBert"
     activation = config.activation if distilled else config.hidden_act
-    if activation not in _ACTIVATIONS or getattr(config, "is_decoder", False):
+    if activation not in _ACTIVATIONS or getattr(config, "is_decoder", False) or (embedder and not _is_usual(embedder)):
         return None
-    base, embeddings = model.base_model, model.base_model.embeddings
+    base, embeddings = network.base_model, network.base_model.embeddings
     if distilled:
         parts = [_DISTILBERT_BLOCK(layer) for layer in base.transformer.layer]
-        head = model.pre_classifier, "relu", model.classifier
     else:
         parts = [_BERT_BLOCK(layer) for layer in base.encoder.layer]
-        if family == "Bert":
-            head = base.pooler.dense, "tanh", model.classifier
-        else:
-            head = model.classifier.dense, "tanh", model.classifier.out_proj
-    modules = [head[0], head[2], embeddings.word_embeddings, *(module for block in parts for module in block)]
+    pooler, classifier = _head_layers(network, family, head)
+    modules = [*filter(None, (pooler, classifier)), embeddings.word_embeddings, *chain.from_iterable(parts)]
     if not parts or any(type(module) not in (nn.Linear, nn.LayerNorm, nn.Embedding) for module in modules):
         return None  # wrapped layers, such as an adapter's
     head_size = config.hidden_size // config.num_attention_heads
@@ -97,8 +103,28 @@ def find_encoder(model: Any) -> Encoder | None:
         None if family in ("Bert", "DistilBert") else embeddings.padding_idx,
         tuple(Block(*block, heads=block[0].out_features // head_size) for block in parts),  # type: ignore[misc]
         _ACTIVATIONS[activation],
-        *head,
+        pooler,
+        "relu" if distilled else "tanh",
+        classifier,
+        head,
+        embedder,
     )
+
+
+def _head_layers(model: Any, family: str, head: str) -> tuple[Any, Any]:
+    if head == EMBEDDING:
+        return None, None
+    if head != SEQUENCE:
+        return None, model.qa_outputs if head == ANSWER else model.classifier
+    if family in ("Bert", "DistilBert"):
+        return model.bert.pooler.dense if family == "Bert" else model.pre_classifier, model.classifier
+    return model.classifier.dense, model.classifier.out_proj
+
+
+def _is_usual(embedder: Embedder) -> bool:
+    dense: list[Any] = list(embedder.dense)
+    plain = all(type(activation) in (nn.Identity, nn.Tanh, nn.ReLU) for _, activation in dense)
+    return plain and not {"weightedmean", "lasttoken"}.intersection(embedder.settings.pooling)
 
 
 def input_names(model: Any, tokenizer: Any = None) -> list[str]:
@@ -107,5 +133,6 @@ def input_names(model: Any, tokenizer: Any = None) -> list[str]:
         segments = "token_type_ids" in tokenizer.model_input_names
     else:
         segments = getattr(model.config, "type_vocab_size", 0) > 1 and "roberta" not in model.config.model_type
-    segments = segments and "token_type_ids" in inspect.signature(model.forward).parameters
+    network = model.base_model if isinstance(model, Embedder) else model
+    segments = segments and "token_type_ids" in inspect.signature(network.forward).parameters
     return ["input_ids", "attention_mask", *(["token_type_ids"] if segments else [])]

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from recipes.models.embedder import OUTPUT
+from recipes.models.heads import MULTI_LABEL
 from recipes.quantize.observing import observing
 from recipes.tensor import Int8Plan, quantize_affine, quantize_symmetric
 
 
 def layer_sensitivity(model: Any, plan: Int8Plan, batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
-    """For each weight in the plan, worst first, the RMS shift that it causes in the lead of the top logit.
+    """For each weight in the plan, worst first, the RMS shift that it causes in what decides the prediction.
 
     ``batches`` are model inputs of one unpadded row each. The model is not changed.
     """
@@ -38,13 +40,24 @@ def layer_sensitivity(model: Any, plan: Int8Plan, batches: Iterable[Mapping[str,
     with observing(model, watch), torch.enable_grad():
         for batch in batches:
             seen.clear()
-            logits = model(**{name: torch.as_tensor(ids) for name, ids in batch.items()}, return_dict=True).logits[0]
-            lead = logits[0] if len(logits) == 1 else logits.topk(2).values.diff().sum()
+            outputs = model(**{name: torch.as_tensor(ids) for name, ids in batch.items()}, return_dict=True)
+            lead = _decisive(outputs, getattr(model.config, "problem_type", None) == MULTI_LABEL, seed=count)
             gradients = torch.autograd.grad(lead, [nudge for _, nudge, _ in seen], materialize_grads=True)
             for (name, _, error), gradient in zip(seen, gradients, strict=True):
                 squares[name] += float((gradient * error).sum()) ** 2
             count += 1
     return {name: (squares[name] / count) ** 0.5 for name in sorted(squares, key=lambda name: -squares[name])}
+
+
+def _decisive(outputs: Mapping[str, Tensor], independent: bool, seed: int) -> Tensor:
+    """The lead of the top logit in each choice, or else each output itself, summed with random signs.
+
+    The signs make the mean square of the sum's shift that of all its parts (Hutchinson, 1989).
+    """
+    read = torch.cat([outputs[name] for name in ("logits", "start_logits", "end_logits", OUTPUT) if name in outputs])
+    chooses = read.shape[-1] > 1 and not independent and OUTPUT not in outputs
+    parts = read.topk(2).values.diff() if chooses else read
+    return (parts * torch.randn(parts.shape, generator=torch.Generator().manual_seed(seed)).sign()).sum()
 
 
 def _int8_output(layer: Any, x: Tensor, weight: Tensor, input_scales: Tensor | None, by_token: bool) -> Tensor:

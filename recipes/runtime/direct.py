@@ -1,11 +1,12 @@
-"""Write the fused graph of a BERT, DistilBERT or RoBERTa classifier straight from its weights.
+"""Write the fused graph of a BERT, DistilBERT or RoBERTa model straight from its weights.
 
 Nothing is traced or pattern-matched, so attention, GELU and LayerNorm are one node each however the model was
 loaded, and layers may differ in shape. Two kinds of work are left out, neither of which changes the result:
 
 * Padding. The batch's real tokens are packed into one (tokens, hidden) matrix, and only attention sees the padded
-  rectangle. So padding costs no matrix product, and can't stretch an activation scale.
-* Most of the last layer. The head reads the first token alone, so the others only supply its keys and values.
+  rectangle. So padding costs no matrix product, and can't stretch an activation scale. A head with an output for
+  each position keeps its padding, so as to equal PyTorch everywhere.
+* Most of the last layer, if the head reads the first token alone. The others only supply its keys and values.
 
 A plan with ``single_texts`` takes two more steps. Its other layers use ``QAttention``, which is quicker on one text but
 computes query, key and value for padding too. And its last layer never makes keys and values at all.
@@ -13,15 +14,18 @@ computes query, key and value for padding too. And its last layer never makes ke
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import TensorProto
 from torch import nn
 
-from recipes.models import Block, Encoder
+from recipes.models import Block, Embedder, Encoder
+from recipes.models.embedder import OUTPUT
+from recipes.models.heads import ANSWER, SEQUENCE, TOKEN
 from recipes.runtime.graph import CONTRIB, Graph
 
 
@@ -39,10 +43,11 @@ class _Packing:
 def write_direct(g: Graph, encoder: Encoder, inputs: Sequence[str]) -> None:
     for name in inputs:
         g.input(name)
-    packing = _pack(g)
+    packing, embedder = _pack(g, encoder.head), encoder.embedder
+    first_only = encoder.head == SEQUENCE or (embedder is not None and list(embedder.settings.pooling) == ["cls"])
     x = _embed(g, encoder, packing, "token_type_ids" in inputs)
     for block in encoder.blocks:
-        if block is encoder.blocks[-1]:
+        if first_only and block is encoder.blocks[-1]:
             x, context = _attend_from_first(g, block, x, packing)
         else:
             context = _attend(g, block, x, packing)
@@ -52,20 +57,60 @@ def write_direct(g: Graph, encoder: Encoder, inputs: Sequence[str]) -> None:
         rough = encoder.activation == "gelu" and g.names[block.down] in g.plan.weights and not g.plan.activations
         hidden = _activate(g, g.linear(x, block.up), "gelu_tanh" if rough else encoder.activation)
         x = _add_and_norm(g, x, g.linear(hidden, block.down), block.output_norm)
-    pooled = _activate(g, g.linear(x, encoder.pooler), encoder.pooler_activation)
-    g.output("logits", g.linear(pooled, encoder.classifier), ["batch", encoder.classifier.out_features])
+    if embedder is not None:
+        pooled = [x] if first_only else [_pool(g, x, packing, mode) for mode in embedder.settings.pooling]
+        _output_vector(g, pooled, embedder)
+    elif encoder.head == SEQUENCE:
+        x = _activate(g, g.linear(x, encoder.pooler), encoder.pooler_activation)
+        g.output("logits", g.linear(x, encoder.classifier), ["batch", encoder.classifier.out_features])
+    else:
+        logits = g.op("Gather", g.linear(x, encoder.classifier), packing.rows)
+        if encoder.head == TOKEN:
+            g.output("logits", logits, ["batch", "length", encoder.classifier.out_features])
+        for column, name in enumerate(("start_logits", "end_logits") if encoder.head == ANSWER else ()):
+            g.output(name, g.op("Gather", logits, g.ints(column), axis=2), ["batch", "length"])
 
 
-def _pack(g: Graph) -> _Packing:
+def _pack(g: Graph, head: str) -> _Packing:
     shape = g.op("Shape", "input_ids")
     columns = g.op("Range", g.ints(0), g.op("Gather", shape, g.ints(1)), g.ints(1))
     is_first = g.op("Cast", g.op("Equal", columns, g.ints(0)), to=TensorProto.INT64)  # the head reads it, masked or not
-    wanted = g.op("Max", "attention_mask", is_first)
+    wanted = g.op("Max", "attention_mask", g.ints(1) if head in (TOKEN, ANSWER) else is_first)
     kept = g.op("Transpose", g.op("NonZero", wanted))
     counts = g.op("CumSum", g.op("Reshape", wanted, g.ints([-1])), g.ints(0))
     rows = g.op("Reshape", g.op("Sub", counts, g.ints(1)), shape)
-    first = g.op("Gather", rows, g.ints(0), axis=1)
-    return _Packing(columns, kept, rows, first, g.op("Cast", "attention_mask", to=TensorProto.INT32))
+    mask = g.op("Cast", "attention_mask", to=TensorProto.INT32)
+    if head == SEQUENCE:
+        return _Packing(columns, kept, rows, g.op("Gather", rows, g.ints(0), axis=1), mask)
+    first = g.op("GatherElements", rows, g.op("ArgMax", mask, axis=1), axis=1)  # an embedder's is the first real one
+    return _Packing(columns, kept, rows, g.op("Reshape", first, g.ints([-1])), mask)
+
+
+def _pool(g: Graph, x: str, packing: _Packing, mode: str) -> str:
+    if mode == "cls":
+        return g.op("Gather", x, packing.first)
+    padded, across = g.op("Gather", x, packing.rows), g.ints([1])
+    if mode == "max":
+        real = g.op("Unsqueeze", g.op("Cast", packing.mask, to=TensorProto.BOOL), g.ints([2]))
+        return g.op("ReduceMax", g.op("Where", real, padded, g.constant(np.float32("-inf"))), across, keepdims=0)
+    weights = g.op("Cast", packing.mask, to=TensorProto.FLOAT)
+    count = g.op("Max", g.op("ReduceSum", weights, across), g.constant(np.float32(1e-9)))
+    weights = g.op("Div", weights, count if mode == "mean" else g.op("Sqrt", count))
+    return g.op("Squeeze", g.op("MatMul", g.op("Unsqueeze", weights, across), padded), across)
+
+
+def _output_vector(g: Graph, pooled: list[str], embedder: Embedder) -> None:
+    x, width = g.op("Concat", *pooled, axis=1), len(pooled) * g.config.hidden_size
+    dense: Iterator[Any] = iter(embedder.dense)
+    for step in embedder.settings.steps:
+        if step == "dense":
+            layer, activation = next(dense)
+            x, width = _activate(g, g.linear(x, layer), type(activation).__name__.lower()), layer.out_features
+        else:
+            x = g.op("Div", x, g.op("Max", g.op("ReduceL2", x, g.ints([1])), g.constant(np.float32(1e-12))))
+    if (kept := embedder.settings.truncate or width) < width:
+        x, width = g.op("Slice", x, g.ints([0]), g.ints([kept]), g.ints([1])), kept
+    g.output(OUTPUT, x, ["batch", width])
 
 
 def _embed(g: Graph, encoder: Encoder, packing: _Packing, has_segments: bool) -> str:
@@ -84,9 +129,13 @@ def _embed(g: Graph, encoder: Encoder, packing: _Packing, has_segments: bool) ->
     return _add_and_norm(g, x, g.lookup(packed(positions), encoder.positions), encoder.embedding_norm)
 
 
+def _single_texts(g: Graph) -> bool:
+    return g.plan.single_texts and not g.plan.activations
+
+
 def _attend(g: Graph, block: Block, x: str, packing: _Packing) -> str:
     layers, context = (block.query, block.key, block.value), None
-    if g.plan.single_texts and not g.plan.activations:
+    if _single_texts(g):
         context = g.int8_attention(x, packing.rows, packing.mask, block.heads, *layers)
     context = context or _attention(g, _project(g, x, packing, *layers), packing, num_heads=block.heads)
     return g.op("GatherND", context, packing.kept)
@@ -96,7 +145,7 @@ def _attend_from_first(g: Graph, block: Block, x: str, packing: _Packing) -> tup
     """The first token's row of ``x``, and what it gathers from the others."""
     first = g.op("Gather", x, packing.first)
     query = g.op("Unsqueeze", g.linear(first, block.query), g.ints([1]))
-    if g.plan.single_texts and not g.plan.activations:
+    if _single_texts(g):
         return first, _attend_without_keys(g, block, query, g.op("Gather", x, packing.rows), packing)
     inputs = [query, *_project(g, x, packing, block.key, block.value)]
     return first, g.op("Squeeze", _attention(g, inputs, packing, num_heads=block.heads), g.ints([1]))
@@ -133,6 +182,6 @@ def _add_and_norm(g: Graph, x: str, y: str, norm: nn.LayerNorm) -> str:
 
 
 def _activate(g: Graph, x: str, activation: str) -> str:
-    if activation in ("relu", "tanh"):
+    if activation in ("identity", "relu", "tanh"):
         return g.op(activation.capitalize(), x)
     return g.op({"gelu": "Gelu", "gelu_tanh": "FastGelu"}[activation], x, domain=CONTRIB)

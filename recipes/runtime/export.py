@@ -16,8 +16,10 @@ import torch
 
 from recipes import files, progress
 from recipes.errors import AccuracyWarning, InputError, first_line
-from recipes.models import Checkpoint, answers_questions, find_encoder, for_inference, input_names
-from recipes.models.checkpoint import load_tokenizer, quiet_transformers, token_limit
+from recipes.models import Checkpoint, find_encoder, for_inference, head_of, input_names, load_checkpoint
+from recipes.models.checkpoint import load_tokenizer, plain_model, quiet_transformers, token_limit
+from recipes.models.heads import EMBEDDING, task_name
+from recipes.models.sentence import is_loaded_wrapper
 from recipes.runtime.codes import fits_kernel
 from recipes.runtime.direct import write_direct
 from recipes.runtime.graph import Graph
@@ -50,21 +52,28 @@ def export_onnx(
     *,
     tokenizer: Any = None,
     task: str | None = None,
-    batch_invariant: bool = False,
+    batch_invariant: bool | None = None,
 ) -> Export:
     """Write a loaded transformers encoder as ONNX, with free batch and length. The model is not changed.
 
     ``int8`` rounds the linear and embedding weights without looking at any data; ``compress`` calibrates and
     measures too. Weights that are quantized already keep their integers. ``tokenizer`` decides whether the
-    graph takes ``token_type_ids``. The outputs are those of the model's head, so ``task`` is only checked against
-    that. ``batch_invariant`` makes an int8 result independent of the other texts in its batch, at some cost in
-    speed.
+    graph takes ``token_type_ids``. The outputs are those of the model's head, and ``task`` is checked against
+    that; ``task="embedding"`` gives a bare encoder its pooling, which a ``SentenceTransformer`` has already.
+    ``batch_invariant`` makes an int8 result independent of the other texts in its batch, at some cost in speed. It
+    is the default for an embedder.
     """
+    if is_loaded_wrapper(model):
+        model = load_checkpoint(model, tokenizer)
     if isinstance(model, Checkpoint):
         model, tokenizer = model.model, model.tokenizer if tokenizer is None else tokenizer
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise InputError(f"model is a {type(model).__name__}. Load it with transformers, or use recipes.compress.")
-    check_task_name(task, model.config, answers=answers_questions(model))
+    model, notes = plain_model(model, task_name(task))
+    check_task_name(task, model.config, head=head_of(model))
+    batch_invariant = head_of(model) == EMBEDDING if batch_invariant is None else batch_invariant
+    for note in notes:
+        progress.notice(note)
     if Path(path).is_dir():
         raise InputError(f"{path} is a folder. Pass a file name, such as {Path(path, 'model.onnx')}.")
     files.require_writable(Path(path).parent)

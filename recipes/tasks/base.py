@@ -2,29 +2,67 @@
 
 from __future__ import annotations
 
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self, TypeAlias
 
 import datasets
 import numpy as np
 
-from recipes.errors import InputError, unknown
-from recipes.models.checkpoint import token_limit
+from recipes.data import sample_rows
+from recipes.errors import InputError, first_line, unknown
+from recipes.models.tokenization import token_limit
 from recipes.tasks.metrics import TaskMetric, metric_value
+
+Metric: TypeAlias = str | Callable[[Any, Any], float]  # a name, or a function of (references, predictions)
+Change: TypeAlias = tuple[int, str, str]  # a row, and its prediction before and after
+
+NEAR_CHANCE = 0.1  # for an F1 or a correlation
+_SPELLINGS = {
+    "macro_f1": "f1_macro",
+    "micro_f1": "f1_micro",
+    "weighted_f1": "f1_weighted",
+    "entity_f1": "f1",
+    "spearman": "spearmanr",
+    "pearsonr": "pearson",
+    "mcc": "matthews_correlation",
+    "em": "exact_match",
+    "ndcg": "ndcg@10",
+    "mrr": "mrr@10",
+}
 
 
 @dataclass(frozen=True)
 class Task(ABC):
     """``outputs`` below has one row for each row of data: the model's logits, unless the task says otherwise."""
 
+    name: ClassVar[str] = ""  # as ``task=`` takes it
     kind: ClassVar[str] = "a model"  # what messages call a model of this task
     logits: ClassVar[tuple[str, ...]] = ("logits",)  # the outputs of the model that the task reads
     usual_length: ClassVar[int | None] = None  # tokens in one input, for a task that doesn't take all it can get
+    by_query: ClassVar[bool] = False  # whether rows with the same text belong together
+    tuning_rows: ClassVar[int] = 512  # enough to steer by
+    leeway: ClassVar[float] = 1  # how much ``distance`` it takes, at the least, to lose one unit against labels
 
     metrics: tuple[str, ...]  # the first is the main one
     notes: tuple[str, ...]  # what the report should say about how the model and the data were matched
+    own_metric: Callable[[Any, Any], float] | None = field(default=None, kw_only=True)  # the main one, if the user's
+
+    # From rows to outputs
+
+    def sample(self, rows: datasets.Dataset, count: int | None = None, seed: int = 0) -> datasets.Dataset:
+        """At most ``count`` rows, in the form that the task scores."""
+        return sample_rows(rows, count, seed)
+
+    def texts(self, rows: datasets.Dataset) -> datasets.Dataset:
+        """What the model must read for these rows. ``gather`` takes the outputs for those back to these."""
+        return rows
+
+    def gather(self, rows: datasets.Dataset, batches: Sequence[np.ndarray], order: np.ndarray) -> np.ndarray:
+        return np.concatenate(batches)[order]
 
     def token_limit(self, config: Any, tokenizer: Any, asked: int | None = None) -> int:
         """The most tokens in one input: ``asked``, or else the usual length if the model allows it."""
@@ -34,6 +72,14 @@ class Task(ABC):
     def encode(self, rows: Mapping[str, list[Any]], tokenizer: Any, max_length: int, **options: Any) -> Any:
         """Token ids for a mapping of columns, cut at ``max_length``. ``options`` go to the tokenizer."""
         return tokenizer(rows["text"], rows.get("text_pair"), truncation=True, max_length=max_length, **options)
+
+    def length_notes(self, rows: datasets.Dataset, tokenizer: Any, max_length: int) -> list[str]:
+        """What the report should say about rows that don't fit in one input."""
+        chunks = (self.encode(chunk, tokenizer, max_length)["input_ids"] for chunk in self.texts(rows).iter(1024))
+        lengths = np.array([len(ids) for chunk in chunks for ids in chunk])
+        cut, unit = int((lengths >= max_length).sum()), "texts" if self.by_query else "rows"
+        note = f"{cut:,} of {len(lengths):,} {unit} reach the limit of {max_length} tokens, where they are cut."
+        return [note] if cut else []
 
     def read(self, named: Mapping[str, np.ndarray]) -> np.ndarray:
         """This task's outputs among a back end's. Other exporters may not call them logits, but put them first."""
@@ -46,35 +92,110 @@ class Task(ABC):
     def decode(self, outputs: np.ndarray) -> np.ndarray:
         """Predictions that compare with ``labels``."""
 
-    @abstractmethod
-    def labels(self, rows: datasets.Dataset) -> np.ndarray | None:
-        """The right answers, or None for unlabelled rows."""
-
-    @abstractmethod
-    def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
-        """How alike two models' predictions are; 1 is the same."""
-
     def aligned(self, outputs: np.ndarray, source: Task) -> np.ndarray:
         """The outputs of a model whose task is ``source``, laid out like those of this task's model."""
         if type(source) is not type(self):
             raise InputError(f"One model is {self.kind} and the other {source.kind}. Compare models of the same task.")
         return outputs
 
-    def score(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        return dict(TaskMetric(self.metrics).compute(predictions=self.decode(outputs), references=labels))
+    # From outputs to scores
 
-    def scorer(self, outputs: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray], float]:
+    @abstractmethod
+    def labels(self, rows: datasets.Dataset) -> Any:
+        """The right answers, or None for unlabelled rows."""
+
+    def reference(self, labels: Any, original: np.ndarray) -> Any:
+        """What outputs are scored against: the labels, or without any the original's predictions."""
+        return self.decode(original) if labels is None else labels
+
+    def compared(self, outputs: np.ndarray, reference: Any) -> tuple[np.ndarray, np.ndarray]:
+        """A metric's two arguments, with an entry for each thing that a bootstrap may draw."""
+        return reference, self.decode(outputs)
+
+    @abstractmethod
+    def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        """How alike two models' predictions are; 1 is the same."""
+
+    def metric_choices(self) -> Collection[str]:
+        return self.metrics
+
+    def guarding(self, metric: Metric | None) -> Self:
+        """The same task, with this as its main metric."""
+        if metric is None:
+            return self
+        if callable(metric):
+            name = getattr(metric, "__name__", "")
+            name = name if name.isidentifier() and name not in self.metric_choices() else "your_metric"
+            return replace(self, metrics=(name, *self.metrics), own_metric=metric)
+        name = re.sub(r"[\s-]+", "_", str(metric).strip().lower())
+        (name,) = checked_metrics([_SPELLINGS.get(name, name)], self.metric_choices())
+        return replace(self, metrics=tuple(dict.fromkeys((name, *self.metrics))))
+
+    def score(self, outputs: np.ndarray, labels: Any) -> dict[str, float]:
+        if self.own_metric is None:
+            return self._scores(self.metrics, outputs, labels)
+        own = self._own_score(*self.compared(outputs, labels))
+        return {self.metrics[0]: own} | self._scores(self.metrics[1:], outputs, labels)
+
+    def scorer(self, outputs: np.ndarray, labels: Any) -> Callable[[np.ndarray], float]:
         """A function from row numbers to the main metric on those rows, quick enough for a bootstrap."""
-        predictions = self.decode(outputs)
-        return lambda rows: metric_value(self.metrics[0], predictions[rows], labels[rows])
+        if self.own_metric is None:
+            return self._scorer(outputs, labels)
+        references, predictions = self.compared(outputs, labels)
+        return lambda rows: self._own_score(references[rows], predictions[rows])
 
     def distance(self, outputs: np.ndarray, original: np.ndarray) -> float:
         """The loss in the main metric if the original were always right. Searches steer by it; it needs no labels."""
-        if not np.isfinite(outputs).all():
+        if self._broken(outputs):
             return 1.0
-        reference = self.decode(original)
-        best = metric_value(self.metrics[0], reference, reference)
-        return best - metric_value(self.metrics[0], self.decode(outputs), reference)
+        reference = self.reference(None, original)
+        rows = np.arange(len(self.compared(original, reference)[0]))
+        return self.scorer(original, reference)(rows) - self.scorer(outputs, reference)(rows)
+
+    # What a report can say beyond the scores
+
+    def doubt(self, rows: datasets.Dataset, outputs: np.ndarray, name: str) -> str | None:
+        """A note if the model of this ``name`` scores near chance on these labelled rows."""
+        metric = self.metrics[self.own_metric is not None]
+        value = self._scores([metric], outputs, self.reference(self.labels(rows), outputs))[metric]
+        if value >= NEAR_CHANCE:
+            return None
+        return f"{name} has {metric} {value:.3f}, near chance. Check that it is trained for this data and its labels."
+
+    def by_class(self, outputs: np.ndarray, reference: Any) -> dict[str, tuple[float, int]]:
+        """For a task with classes, each one's F1 and how often it occurs."""
+        return {}
+
+    def changes(self, rows: datasets.Dataset, outputs: np.ndarray, original: np.ndarray) -> list[Change]:
+        """The rows whose prediction changed, with the largest changes first if they have a size."""
+        pairs = zip(self._shown(rows, original), self._shown(rows, outputs), strict=True)
+        return [(row, before, after) for row, (before, after) in enumerate(pairs) if before != after]
+
+    # The workings
+
+    def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: Any) -> dict[str, float]:
+        return dict(TaskMetric(names).compute(predictions=self.decode(outputs), references=labels))
+
+    def _scorer(self, outputs: np.ndarray, labels: Any) -> Callable[[np.ndarray], float]:
+        references, predictions = self.compared(outputs, labels)
+        return lambda rows: metric_value(self.metrics[0], predictions[rows], references[rows])
+
+    def _own_score(self, references: np.ndarray, predictions: np.ndarray) -> float:
+        assert self.own_metric is not None
+        fix = "It is called as metric(references, predictions), and must return one number, higher for better."
+        try:
+            value = float(self.own_metric(references, predictions))
+        except Exception as error:  # the user's function may raise anything
+            raise InputError(f"The metric {self.metrics[0]} failed ({first_line(error)}). {fix}") from error
+        if not math.isfinite(value):
+            raise InputError(f"The metric {self.metrics[0]} returned {value}. {fix}")
+        return value
+
+    def _broken(self, outputs: np.ndarray) -> bool:
+        return not np.isfinite(outputs).all()
+
+    def _shown(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
+        return list(map(str, self.decode(outputs)))
 
 
 def checked_metrics(names: Sequence[str], choices: Collection[str]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ logit. The answer is the span with the largest sum of the two, in any window.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -18,7 +18,7 @@ from recipes.data.squad import answer_texts, has_answers
 from recipes.errors import InputError, require_counts
 from recipes.tasks.answers import ANSWERS, answer_scores
 from recipes.tasks.base import checked_metrics
-from recipes.tasks.windows import WindowedTask, overlapping
+from recipes.tasks.windows import WindowedTask, overlapping, require_offsets
 
 _USE_QUESTIONS = "Pass 'squad', or rows with the columns question, context and, if you have them, answers."
 
@@ -27,9 +27,12 @@ _USE_QUESTIONS = "Pass 'squad', or rows with the columns question, context and, 
 class QuestionAnswering(WindowedTask):
     """Outputs are a structured array: each answer's ``text``, which is ``context[start:end]``, and its ``score``."""
 
+    name: ClassVar[str] = "question-answering"
     kind: ClassVar[str] = "a question-answering model"
     logits: ClassVar[tuple[str, ...]] = ("start_logits", "end_logits")
     usual_length: ClassVar[int | None] = 384
+    tuning_rows: ClassVar[int] = 384
+    leeway: ClassVar[float] = 2  # the answers that change are the doubtful ones, and about half of those were wrong
 
     stride: int = 128  # tokens that neighbouring windows share
     question_tokens: int = 64  # a longer question is cut, as is one that would fill over half a window
@@ -56,11 +59,7 @@ class QuestionAnswering(WindowedTask):
         ``row`` is the window's row. ``context_start`` is the position of its first token of context, and ``offsets``
         has the characters of that token and of the context's later ones. ``question_cut`` says if the question was.
         """
-        if not tokenizer.is_fast:
-            raise InputError(
-                f"A {type(tokenizer).__name__} gives no character offsets, so answers can't be found in the context. "
-                "Pass a tokenizer that has a tokenizer.json."
-            )
+        require_offsets(tokenizer)
         padding = options.pop("padding", False)
         questions = [question.strip() for question in rows["text"]]  # some tokenizers make a token of each space
         # The tokenizer's own windows can't cut the question too, and fail if it leaves less room than the stride.
@@ -78,9 +77,7 @@ class QuestionAnswering(WindowedTask):
                 windows["context_start"].append(len(before))
                 windows["offsets"].append(offsets[row][context.start : context.stop])
                 windows["question_cut"].append(len(before) + len(after) < len(parts) - parts.count(1))
-        if not padding:
-            return dict(windows)
-        return tokenizer.pad(dict(windows), padding, max_length, padding_side="right", verbose=False)
+        return self._padded(dict(windows), tokenizer, padding, max_length)
 
     def _windows(self, parts: list[int | None], max_length: int) -> Iterator[tuple[list[int], range, range]]:
         """Positions before, in and after each window's context. ``parts`` is 0 in the question and 1 in the context."""
@@ -152,10 +149,13 @@ class QuestionAnswering(WindowedTask):
         most = max(map(len, answers))
         return np.array([(texts * most)[:most] for texts in answers])
 
-    def score(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        return {name: float(answer_scores(name, self.decode(outputs), labels).mean()) for name in self.metrics}
+    def metric_choices(self) -> Collection[str]:
+        return ANSWERS
 
-    def scorer(self, outputs: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray], float]:
+    def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        return {name: float(answer_scores(name, self.decode(outputs), labels).mean()) for name in names}
+
+    def _scorer(self, outputs: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray], float]:
         scores = answer_scores(self.metrics[0], self.decode(outputs), labels)
         return lambda rows: float(scores[rows].mean())
 
@@ -163,11 +163,8 @@ class QuestionAnswering(WindowedTask):
         """The share of answers that are an exact match."""
         return float(answer_scores("exact_match", self.decode(outputs), self.decode(original)).mean())
 
-    def distance(self, outputs: np.ndarray, original: np.ndarray) -> float:
-        if not np.isfinite(outputs["score"]).all():
-            return 1.0
-        reference, metric = self.decode(original), self.metrics[0]
-        return self.score(original, reference)[metric] - self.score(outputs, reference)[metric]
+    def _broken(self, outputs: np.ndarray) -> bool:
+        return not np.isfinite(outputs["score"]).all()
 
 
 def best_span(logits: np.ndarray, longest: int) -> tuple[int, int, float]:

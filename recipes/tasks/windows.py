@@ -1,4 +1,4 @@
-"""Tasks that read all of a long text, in overlapping windows, where others would cut it."""
+"""Tasks that give the model several inputs for one row: windows of a long text, or a query with each passage."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from recipes.errors import InputError
 from recipes.tasks.base import Task
 
 
@@ -21,6 +22,17 @@ class WindowedTask(Task):
         self, rows: Mapping[str, list[Any]], windows: Mapping[str, list[Any]], logits: Sequence[np.ndarray]
     ) -> np.ndarray:
         """One output for each row, from the logits of all the windows. Those may be padded at the end."""
+
+    def _padded(self, windows: dict[str, list[Any]], tokenizer: Any, padding: Any, max_length: int) -> Any:
+        return tokenizer.pad(windows, padding, max_length, padding_side="right", verbose=False) if padding else windows
+
+
+def require_offsets(tokenizer: Any) -> None:
+    if not tokenizer.is_fast:
+        raise InputError(
+            f"A {type(tokenizer).__name__} gives no character offsets, so its tokens can't be found in the text. "
+            "Pass a tokenizer that has a tokenizer.json."
+        )
 
 
 def overlapping(tokens: range, room: int, stride: int) -> Iterator[range]:

@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from recipes import progress
-from recipes.models import Checkpoint, answers_questions, input_names
-from recipes.tasks import find_task
+from recipes.models import Checkpoint, head_of, input_names
+from recipes.tasks import find_task, trainable_task
 
 _TOKENS_A_BATCH = 1024
 
@@ -30,7 +30,7 @@ class Examples:
     def of(cls, checkpoint: Checkpoint, rows: datasets.Dataset, max_length: int | None = None) -> Examples:
         model, tokenizer = checkpoint.model, checkpoint.tokenizer
         rows = rows.select_columns([name for name in rows.column_names if name != "label"])
-        task = find_task(model.config, rows, answers=answers_questions(model))
+        task = find_task(model.config, rows, head=head_of(model), task=trainable_task(checkpoint))
         names, limit = input_names(model, tokenizer), task.token_limit(model.config, tokenizer, max_length)
         wanted = {"return_attention_mask": True, "return_token_type_ids": "token_type_ids" in names}
         chunks = (task.encode(chunk, tokenizer, limit, **wanted) for chunk in rows.iter(4096))

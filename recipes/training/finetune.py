@@ -1,4 +1,4 @@
-"""Fine-tune an encoder for classification or regression (Devlin et al., 2019)."""
+"""Fine-tune an encoder for classification, with one class a text or several, or regression (Devlin et al., 2019)."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ from recipes.data.squad import has_answers
 from recipes.errors import InputError, require_counts, require_positive, require_seed
 from recipes.models import Checkpoint, Model, load_checkpoint
 from recipes.models.checkpoint import quiet_transformers, token_limit
-from recipes.tasks import Classification, Task, find_task
+from recipes.models.heads import SEQUENCE, task_name
+from recipes.tasks import Classification, MultiLabel, Task, find_task
+from recipes.tasks.multi_label import are_flags, label_lists, listed_classes
 from recipes.training.running import require_empty, run_trainer, save_checkpoint, training_arguments
 
 
@@ -27,6 +29,7 @@ def fine_tune(
     model: Model,
     data: Data,
     *,
+    task: str | None = None,
     tokenizer: Any = None,
     out: str | os.PathLike[str] | None = None,
     epochs: float = 3,
@@ -40,7 +43,8 @@ def fine_tune(
 
     The result has ``.model`` and ``.tokenizer``, and ``compress``, ``evaluate`` and ``export_onnx`` take it whole.
     A hub name or a folder gets a head with the data's classes. ``out``, a new or empty folder, receives the model
-    and its tokenizer once training has ended.
+    and its tokenizer once training has ended. The labels decide the task, unless ``task`` says that whole numbers are
+    a "regression", or that texts such as "a|b" are "multi-label".
     """
     require_seed(seed)
     require_counts(batch_size=batch_size, train_rows=train_rows, max_length=max_length)
@@ -55,10 +59,13 @@ def fine_tune(
             "The labels are answers to questions, and fine_tune trains only classifiers and regressors. Start from a "
             "checkpoint that answers questions already, such as distilbert/distilbert-base-cased-distilled-squad."
         )
-    start = _starting_point(model, tokenizer, splits["train"], seed)
+    task, classes = _head_for(splits["train"], task_name(task))
+    start = _starting_point(model, tokenizer, task, classes, seed)
     rows = sample_rows(splits["train"], train_rows, seed)
     limit = token_limit(start.model.config, start.tokenizer, max_length)
-    encoded = encode_labelled(rows, find_task(start.model.config, rows, answers=False), start.tokenizer, limit)
+    encoded = encode_labelled(
+        rows, find_task(start.model.config, rows, head=SEQUENCE, task=task), start.tokenizer, limit
+    )
     with tempfile.TemporaryDirectory() as scratch, quiet_transformers():
         arguments = training_arguments(
             scratch,
@@ -76,18 +83,34 @@ def fine_tune(
     return tuned
 
 
-def _starting_point(model: Model, tokenizer: Any, rows: datasets.Dataset, seed: int) -> Checkpoint:
+def _starting_point(model: Model, tokenizer: Any, task: str | None, classes: list[str], seed: int) -> Checkpoint:
     transformers.set_seed(seed)  # a new head is random
-    start = load_checkpoint(model, tokenizer, new_head=_head_for(rows))
+    start = load_checkpoint(model, tokenizer, new_head=classes, task=task)
     return start if isinstance(model, str | os.PathLike) else replace(start, model=copy.deepcopy(start.model))
 
 
-def _head_for(rows: datasets.Dataset) -> list[str]:
+def _head_for(rows: datasets.Dataset, task: str | None) -> tuple[str | None, list[str]]:
+    """The task, or None if it is for the model's head to say; and the classes of a new head."""
     label = rows.features["label"]
-    if isinstance(label, datasets.ClassLabel):
-        return list(label.names)
-    if "float" in label.dtype:
-        return ["score"]
+    if task not in (None, "classification", "multi-label", "regression") or hasattr(rows.features["text"], "feature"):
+        raise InputError("fine_tune trains only classifiers and regressors of whole texts. Use transformers.Trainer.")
+    if task == "multi-label" or (task is None and hasattr(label, "feature")):
+        return "multi-label", listed_classes(rows) or _several_classes(label_lists(rows))
+    if task == "regression" or (task is None and "float" in label.dtype):
+        return "regression", ["score"]
+    return task, list(label.names) if isinstance(label, datasets.ClassLabel) else _classes(rows)
+
+
+def _several_classes(cells: list[list[Any]]) -> list[str]:
+    values = sorted({value for cell in cells for value in cell})
+    if not values:
+        raise InputError("No row has a class. Check the column of labels.")
+    if isinstance(values[0], str):
+        return values
+    return [f"LABEL_{i}" for i in range(len(cells[0]) if are_flags(cells) else int(values[-1]) + 1)]
+
+
+def _classes(rows: datasets.Dataset) -> list[str]:
     values = sorted(set(rows[:]["label"]))
     if len(values) < 2:
         raise InputError(f"Every row has the label {values[0]!r}. Fine-tuning needs at least two classes.")
@@ -96,7 +119,7 @@ def _head_for(rows: datasets.Dataset) -> list[str]:
     if values != list(range(len(values))):
         raise InputError(
             f"The labels are {values[:10]}, but classes are numbered from 0 with no gaps. Use "
-            "rows.class_encode_column('label') to make each value a class, or cast them to float for a regression."
+            "rows.class_encode_column('label') to make each value a class, or pass task='regression'."
         )
     return [f"LABEL_{i}" for i in range(len(values))]
 
@@ -109,4 +132,6 @@ def encode_labelled(rows: datasets.Dataset, task: Task, tokenizer: Any, max_leng
         raise InputError("The rows have no labels. Name their column with load_data(rows, label=...).")
     if isinstance(task, Classification):
         labels = np.take(task.columns, np.asarray(labels))
+    elif isinstance(task, MultiLabel):
+        labels = labels[:, np.argsort(task.columns)].astype(np.float32)
     return datasets.Dataset.from_dict({**task.encode(rows[:], tokenizer, max_length), "labels": labels})

@@ -1,0 +1,70 @@
+"""What qualifies a report's figures. What can be known before the long work is also said then."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import datasets
+import numpy as np
+
+from recipes import progress
+from recipes.data import data_notes, sample_rows
+from recipes.measure.predictor import Predictor
+from recipes.measure.report import Row
+from recipes.tasks import ClassTask
+
+NAME_LABELS = "If a column holds labels, name it with label=."
+_GLANCE = 48  # rows that show a model near chance
+_ROWS_A_CLASS = 8  # that show the order of its classes
+
+
+def say_early(original: Predictor, rows: datasets.Dataset, max_drop: float | None, name: str) -> None:
+    """Give notice of doubts that the user may want to settle first, and try their own metric."""
+    task = original.task
+    for note in (*data_notes(rows), *too_few(len(rows), max_drop)):
+        progress.notice(note)
+    doubts = progress.enabled() and "label" in rows.features
+    if not doubts and task.own_metric is None:
+        return
+    glance = sample_rows(rows, _GLANCE * task.tuning_rows // 512)
+    outputs = original.predict(glance, what="Checking")
+    if task.own_metric is not None:
+        task.score(outputs, task.reference(task.labels(glance), outputs))
+    if doubts and task.doubt(glance, outputs, name):  # so few rows can mislead, and name no order of many classes
+        classes = len(task.classes) if isinstance(task, ClassTask) else 0
+        more = sample_rows(rows, max(4 * len(glance), _ROWS_A_CLASS * classes))
+        if doubt := task.doubt(more, original.predict(more, what="Checking"), name):
+            progress.notice(doubt)
+
+
+def too_few(count: int, max_drop: float | None) -> list[str]:
+    """The rule of three: no change in n rows only shows a rate under 3 / n."""
+    if not max_drop or count * max_drop >= 3:
+        return []
+    return [
+        f"{count:,} rows are too few to rule out a drop of {max_drop:g}, even if no prediction changes. "
+        f"Use at least {round(3 / max_drop):,}."
+    ]
+
+
+def notes_on(
+    table: Sequence[Row], original: Predictor, rows: datasets.Dataset, outputs: np.ndarray, max_drop: float | None
+) -> list[str]:
+    """``outputs`` are the original's, and ``max_drop`` is None unless there is a verdict."""
+    task, first, last = original.task, table[0], table[-1]
+    notes = [*data_notes(rows), *task.notes]
+    if "label" not in rows.features:
+        notes.append(
+            f"The rows have no labels, so scores are against the predictions of {first.variant}. {NAME_LABELS}"
+        )
+    elif doubt := task.doubt(rows, outputs, first.variant):
+        notes.append(doubt)
+    notes += task.length_notes(rows, original.tokenizer, original.max_length)
+    notes += (few := too_few(len(rows), max_drop))
+    if max_drop and not few and last.interval and last.interval[0] < -max_drop <= (last.change or 0):
+        notes.append(
+            f"The interval reaches beyond a drop of {max_drop:g}: these rows are too few to tell it from noise."
+        )
+    if max_drop is not None and last.latency_ms and first.latency_ms and last.latency_ms >= first.latency_ms:
+        notes.append(f"On this CPU, {last.variant} is not faster than {first.variant}.")
+    return notes

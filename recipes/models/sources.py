@@ -1,0 +1,146 @@
+"""Read the parts of a checkpoint from a folder or the hub. Each way in which that fails becomes one clear message."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import are_progress_bars_disabled
+from huggingface_hub.utils import logging as hub_logging
+
+from recipes import progress
+from recipes.errors import InputError, first_line
+
+TRANSFORMERS_5 = not transformers.__version__.startswith("4.")  # the INC environment has 4.45
+
+
+def find_file(source: str, name: str) -> Path | None:
+    """A file of this folder or hub repository, if it has one. A source that can't be reached fails on its config."""
+    if Path(source).exists():
+        return Path(source, name) if Path(source, name).is_file() else None
+    try:
+        with loading(source, "config"):
+            return Path(str(transformers.utils.cached_file(source, name)))
+    except InputError:
+        return None
+
+
+def read_json(source: str, name: str) -> Any:
+    """The content of ``find_file``, or None."""
+    try:
+        return json.loads(path.read_bytes()) if (path := find_file(source, name)) else None
+    except ValueError as error:
+        raise InputError(f"Can't read {name} of {source} ({first_line(error)}). Save the model again.") from error
+
+
+def load_config(source: str, trust_code: bool = False) -> Any:
+    if Path(source).is_file():
+        raise InputError(f"{source} is a file. Pass the folder that save_pretrained wrote, or a hub name.")
+    if Path(source).is_dir() and not Path(source, "config.json").is_file():
+        raise InputError(f"The folder {source} has no config.json. Pass the folder that save_pretrained wrote.")
+    with loading(source, "config"):
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_code)
+
+
+def load_weights(source: str, config: Any, auto: Any, trust_code: bool = False) -> tuple[Any, list[str]]:
+    """The model in float32, and the weights of its head that the source has no values for.
+
+    transformers only warns of weights that are missing or left over, and runs another network than was saved.
+    """
+    with loading(source, "weights"):
+        model, info = auto.from_pretrained(
+            source,
+            config=config,
+            **{"dtype" if TRANSFORMERS_5 else "torch_dtype": torch.float32},
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            trust_remote_code=trust_code,
+        )
+
+    def in_encoder(key: str) -> bool:
+        part = key.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
+        return part != "pooler" and part in dict(model.base_model.named_children()) and not key.endswith("_ids")
+
+    untrained = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
+    if unfit := [key for key in (*untrained, *sorted(info["unexpected_keys"])) if in_encoder(key)]:
+        raise InputError(
+            f"The weights of {source} don't fit its config: {unfit[0]} and {len(unfit) - 1} more are missing, left "
+            "over or of another shape. Save the model again with save_pretrained."
+        )
+    return model.eval(), [] if model.base_model is model else untrained  # an embedder reads no pooler
+
+
+def require_trained(source: str, untrained: Collection[str]) -> None:
+    if untrained:
+        raise InputError(
+            f"{source} has no trained weights for {', '.join(list(untrained)[:4])}, so its predictions would be "
+            "random. Use a checkpoint that is fine-tuned for your task, or make one with recipes.fine_tune. To use it "
+            "for sentence embeddings, pass task='embedding'."
+        )
+
+
+def weights_size(source: str) -> int | None:
+    folder = Path(str(transformers.utils.cached_file(source, "config.json", local_files_only=True))).parent
+    weights = [*folder.glob("model.safetensors"), *folder.glob("model-*-of-*.safetensors")]
+    return sum(file.stat().st_size for file in weights) or None
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Silence transformers' own load reports, which our errors replace, and its bars if ours are off."""
+    logging = transformers.utils.logging
+    level = logging.get_verbosity()
+    hide_bars = not progress.enabled() and logging.is_progress_bar_enabled() and not are_progress_bars_disabled()
+    logging.set_verbosity_error()
+    if hide_bars:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if hide_bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def loading(source: str, part: str) -> Iterator[None]:
+    """Turn the many ways in which ``from_pretrained`` fails into one message."""
+    level = hub_logging.get_verbosity()
+    hub_logging.set_verbosity_error()  # with no network it logs each retry
+    try:
+        with quiet_transformers(), progress.waiting(f"Loading the {part}"):
+            yield
+    except Exception as error:
+        raise InputError(_why(source, part, error)) from error
+    finally:
+        hub_logging.set_verbosity(level)
+
+
+def _why(source: str, part: str, error: Exception) -> str:
+    causes: list[BaseException] = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    if "trust_remote_code" in str(error):
+        return f"{source} needs its own Python code, which is never run unasked. If you trust it, pass trust_code=True."
+    if part == "weights" and Path(source, "model.onnx").is_file():
+        return f"{source} holds an ONNX model and no PyTorch weights that load. Pass the checkpoint it was made from."
+    if Path(source).is_dir():
+        return f"Can't load the {part} in {source} ({first_line(error)}). Write it again with save_pretrained."
+    refused = hub_errors.HfHubHTTPError | hub_errors.HFValidationError
+    if any(isinstance(cause, refused) for cause in causes):
+        return (
+            f"{source!r} is not a folder, and the Hugging Face hub did not serve a model of that name. "
+            "Check the spelling; for a private model, run `hf auth login`."
+        )
+    if isinstance(error, OSError | RuntimeError) or "connect" in str(error).lower():
+        return (
+            f"Can't get the {part} of {source!r}: it is not a folder or in the cache, and the Hugging Face hub can't "
+            f"be reached ({first_line(error)}). Check the network and HF_HUB_OFFLINE, or pass a local folder."
+        )
+    return f"Can't load the {part} of {source!r} ({first_line(error)}). Check that it is a transformers encoder."

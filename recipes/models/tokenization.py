@@ -1,0 +1,75 @@
+"""A checkpoint's tokenizer, and the length that it may cut texts at."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import transformers
+
+from recipes.errors import InputError
+from recipes.models.sources import find_file, loading
+
+_NO_LIMIT = 1_000_000  # tokenizers that state no limit say 1e30
+_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spm.model")
+
+
+def load_tokenizer(source: Any, trust_code: bool = False) -> Any:
+    """Our own copy of a tokenizer, since calling one changes its truncation settings."""
+    if isinstance(source, str | os.PathLike):
+        with loading(os.fspath(source), "tokenizer"):
+            try:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_code)
+            except ValueError as error:
+                if "TokenizersBackend" not in str(error):  # transformers 5's name for the class below
+                    raise
+                tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
+    else:
+        tokenizer = copy.deepcopy(source)
+    # For a folder with no vocabulary, transformers makes up a tokenizer that knows only the special tokens.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise _no_tokenizer(source)
+    return tokenizer
+
+
+def find_tokenizer(source: str, relatives: Iterable[str], config: Any, trust_code: bool) -> tuple[Any, list[str]]:
+    """The source's own tokenizer; if it has none, that of the first relative whose vocabulary fits, with a note."""
+    if not any(find_file(source, name) for name in _FILES):
+        for relative in relatives:
+            with suppress(InputError):
+                tokenizer = load_tokenizer(relative, trust_code)
+                if 0 <= getattr(config, "vocab_size", 0) - len(tokenizer) < 128:  # tables are padded to round sizes
+                    name = os.path.basename(relative) if os.path.isdir(relative) else relative
+                    return tokenizer, [f"The model has no tokenizer, so that of {name} was used: see tokenizer=."]
+        if os.path.isdir(source) and not find_file(source, "config.json"):
+            raise _no_tokenizer(source)
+    return load_tokenizer(source, trust_code), []
+
+
+def tokenizer_state(tokenizer: Any) -> Any:
+    """What decides a tokenizer's output, as plain data, without the settings that each call overwrites."""
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        return json.loads(backend.to_str()) | {"truncation": tokenizer.truncation_side, "padding": None}
+    return sorted(tokenizer.get_vocab().items())
+
+
+def token_limit(config: Any, tokenizer: Any = None, asked: int | None = None) -> int:
+    """The length that texts are cut at: ``asked``, or else the most that both model and tokenizer allow."""
+    positions = getattr(config, "max_position_embeddings", None) or _NO_LIMIT
+    if any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
+        positions -= config.pad_token_id + 1  # these number their positions from after the padding index
+    if asked is None:
+        limit = min(positions, getattr(tokenizer, "model_max_length", _NO_LIMIT))
+        return int(limit) if limit < _NO_LIMIT else 512
+    shortest = tokenizer.num_special_tokens_to_add(pair=True) + 2
+    if not shortest <= asked <= positions:
+        raise InputError(f"max_length={asked} doesn't fit this model; pass from {shortest} to {positions} tokens.")
+    return asked
+
+
+def _no_tokenizer(source: Any) -> InputError:
+    return InputError(f"{source} has no tokenizer files. Save them there, or pass tokenizer= with a name or folder.")

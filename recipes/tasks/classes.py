@@ -1,0 +1,83 @@
+"""What the tasks with one logit for each class share."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import datasets
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from recipes.errors import InputError
+from recipes.tasks.base import Task
+from recipes.tasks.names import RETRAIN, numbered, position
+
+
+@dataclass(frozen=True)
+class ClassTask(Task):
+    classes: tuple[str, ...]  # in the data's order, in which predictions and labels are numbered
+    columns: tuple[int, ...]  # for each of those, its column in the model's logits
+    threshold: float | None = field(default=None, kw_only=True)  # the probability from which the user acts on a class
+
+    @abstractmethod
+    def probabilities(self, outputs: np.ndarray) -> np.ndarray:
+        """(rows, classes), in the data's order."""
+
+    @abstractmethod
+    def marks(self, labels: np.ndarray) -> np.ndarray:
+        """Labels or predictions as (rows, classes) of true and false."""
+
+    def aligned(self, outputs: np.ndarray, source: Task) -> np.ndarray:
+        outputs = super().aligned(outputs, source)
+        assert isinstance(source, ClassTask)
+        if outputs.shape[1] != len(self.classes):
+            raise InputError(f"The model gives {outputs.shape[1]} logits for {len(self.classes)} classes. {RETRAIN}")
+        if numbered(self.classes) != numbered(source.classes):
+            return outputs  # with names on one side only, positions are all that there is to go by
+        order = [position(name, source.classes) for name in self.classes]
+        return outputs[:, np.take(source.columns, order)][:, np.argsort(self.columns)]
+
+    def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        return float((self.marks(self.decode(outputs)) == self.marks(self.decode(original))).all(axis=1).mean())
+
+    def by_class(self, outputs: np.ndarray, reference: Any) -> dict[str, tuple[float, int]]:
+        right, found = self.marks(reference), self.marks(self.decode(outputs))
+        f1 = 2 * (right & found).sum(axis=0) / np.maximum(1, right.sum(axis=0) + found.sum(axis=0))
+        return dict(zip(self.classes, zip(f1.tolist(), right.sum(axis=0).tolist(), strict=True), strict=True))
+
+    def at_threshold(self, outputs: np.ndarray, reference: np.ndarray) -> dict[str, float | None]:
+        """The share of rows with a prediction that reaches the threshold, and the share of those that are right."""
+        sure = self.marks(self.decode(outputs)) & (self.probabilities(outputs) >= self.threshold)
+        precision = float(self.marks(reference)[sure].mean()) if sure.any() else None
+        return {"coverage": float(sure.any(axis=1).mean()), "precision": precision}
+
+    def doubt(self, rows: datasets.Dataset, outputs: np.ndarray, name: str) -> str | None:
+        """Near chance, or far better with its classes in another order, which the Hungarian method finds."""
+        right, found = self.marks(self.labels(rows)), self.marks(self.decode(outputs))
+        together = found[:, np.argsort(self.columns)].T.astype(float) @ right  # (the model's columns, classes)
+        given = np.eye(len(self.classes))[:, self.columns]
+        columns, best = linear_sum_assignment(together + given / (2 * len(given)), maximize=True)
+        total = max(1, right.sum() + found.sum()) / 2
+        now, then = (right & found).sum() / total, together[columns, best].sum() / total
+        note = self._near_chance(right, found, name)
+        if then < max(0.5, now + 0.15) or right.sum() < 3 * right.any(axis=0).sum():  # a few rows fit any order
+            return note and f"{note} Check that it is trained for this data, and the order of its classes: label_names."
+        names = [self._as_in(rows, i) for i in best]
+        return (
+            f"{note or f'{name} is often wrong.'} Its classes seem to be in another order: with label_names={names} "
+            f"it would get {then:.0%} right, and not {now:.0%}."
+        )
+
+    def _near_chance(self, right: np.ndarray, found: np.ndarray, name: str) -> str | None:
+        hits, lucky = (right & found).sum(), right.mean(axis=0) @ found.sum(axis=0)
+        most = (right.sum() + found.sum()) / 2
+        return f"{name} scores near chance." if lucky < most and hits - lucky < 0.1 * (most - lucky) else None
+
+    def _as_in(self, rows: datasets.Dataset, index: int) -> str:
+        """What the data calls a class."""
+        return self.classes[index]
+
+    def _shown(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
+        return [", ".join(np.compress(row, self.classes)) or "none" for row in self.marks(self.decode(outputs))]

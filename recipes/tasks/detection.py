@@ -1,0 +1,102 @@
+"""Which task a model and its rows make."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import datasets
+
+from recipes.data import data_name
+from recipes.data.glue import GLUE
+from recipes.data.squad import has_answers
+from recipes.errors import InputError
+from recipes.models import Checkpoint, heads
+from recipes.tasks.base import Task
+from recipes.tasks.classification import Classification
+from recipes.tasks.embedding import Embedding
+from recipes.tasks.multi_label import MultiLabel
+from recipes.tasks.question_answering import QuestionAnswering
+from recipes.tasks.regression import Regression
+from recipes.tasks.reranking import Reranking, are_candidates
+from recipes.tasks.token_classification import TokenClassification
+
+TASKS = tuple(heads.TASK_HEADS)
+
+
+def find_task(
+    config: Any,
+    rows: datasets.Dataset,
+    *,
+    label_names: Sequence[str] | None = None,
+    metrics: Sequence[str] = (),
+    answers: bool | None = None,
+    head: str | None = None,
+    task: str | None = None,
+) -> Task:
+    """The task of a model with this config on these rows, or an error if the two don't belong together.
+
+    ``metrics`` defaults to the official ones for GLUE data. The first is the main metric. ``head`` is the model's, and
+    ``answers`` says just whether it answers questions. By default its config does, but that names the head that it was
+    last saved with. ``task`` chooses among the tasks of that head.
+    """
+    if answers is not None:
+        head = heads.ANSWER if answers else heads.SEQUENCE
+    head = head or heads.saved_head(config) or heads.SEQUENCE
+    check_task_name(task, config, head=head)
+    name, chosen = heads.task_name(task) or _detected(config, head, rows), tuple(metrics)
+    if name == "token-classification":
+        return TokenClassification.of(config, rows, chosen, label_names)
+    if hasattr(rows.features["text"], "feature"):
+        raise InputError(f"The texts are lists of words, which are for token classification, not {name}. Join them.")
+    if name == "question-answering":
+        return QuestionAnswering.of(rows, chosen, label_names)
+    if name in ("embedding", "reranking"):
+        if label_names is not None:
+            raise InputError(f"A model for {name} has no classes to name. Leave label_names out.")
+        return (Embedding if name == "embedding" else Reranking).of(config, rows, chosen)
+    if has_answers(rows):
+        raise InputError(
+            "The data's labels are answers to questions, but the model has no question-answering head. "
+            "Use a ForQuestionAnswering checkpoint, such as distilbert/distilbert-base-cased-distilled-squad."
+        )
+    if name == "multi-label":
+        return MultiLabel.of(config, rows, chosen, label_names)
+    chosen = chosen or (GLUE[data_name(rows)].metrics if data_name(rows) in GLUE else ())
+    if name == "regression":
+        return Regression.of(rows, chosen, config)
+    return Classification.of(config, rows, chosen, label_names)
+
+
+def trainable_task(checkpoint: Checkpoint) -> str:
+    """The checkpoint's task, if distillation has a loss for it."""
+    head, config = heads.head_of(checkpoint.model), checkpoint.model.config
+    name = _detected(config, head or heads.SEQUENCE, None)
+    if name not in ("classification", "regression", "question-answering"):
+        raise InputError(
+            f"{checkpoint.name} is a model for the task {name}, and distillation takes only single-label classifiers, "
+            "regressors and question-answering models. recipes.compress takes this one."
+        )
+    return name
+
+
+def check_task_name(task: str | None, config: Any, *, answers: bool = False, head: str | None = heads.SEQUENCE) -> None:
+    name, head = heads.task_name(task), heads.ANSWER if answers else head
+    if name is None:
+        return
+    heads.require_head(head or heads.SEQUENCE, name)
+    if name in ("classification", "regression", "reranking") and (name == "classification") == (config.num_labels == 1):
+        raise InputError(f"task={task!r} doesn't fit a model with {config.num_labels} outputs. Leave task out.")
+
+
+def _detected(config: Any, head: str, rows: datasets.Dataset | None) -> str:
+    if head != heads.SEQUENCE:
+        return head
+    problem = getattr(config, "problem_type", None)
+    if problem == heads.MULTI_LABEL:
+        return "multi-label"
+    if config.num_labels == 1:
+        ranks = rows is not None and heads.cross_encoder(config) is not None and are_candidates(rows)
+        return "reranking" if ranks else "regression"
+    lists = rows is not None and hasattr(rows.features.get("label"), "feature") and not has_answers(rows)
+    return "multi-label" if lists and problem is None else "classification"

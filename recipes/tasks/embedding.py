@@ -1,0 +1,227 @@
+"""One vector for a text, judged by what it retrieves.
+
+An embedder's documents are usually in an index already. So a variant's queries search the *original's* vectors of
+them. The documents are the second texts; rows that have none search each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import datasets
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.metrics import pairwise
+
+from recipes.data import sample_queries
+from recipes.data.squad import has_answers
+from recipes.errors import InputError
+from recipes.models.embedder import OUTPUT, EmbedderSettings
+from recipes.tasks.base import Change, Task, checked_metrics
+from recipes.tasks.metrics import metric_value
+from recipes.tasks.relevance import RANKING, RankingTask, as_gains, mean, pair_gains, ranked_gains, top
+
+MOST_ROWS = 20_000  # every query meets every document, so the work grows with the square
+_CHUNK = 512
+_SIMILARITIES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "cosine": pairwise.cosine_similarity,
+    "dot": pairwise.linear_kernel,
+    "euclidean": lambda queries, documents: -pairwise.euclidean_distances(queries, documents),
+    "manhattan": lambda queries, documents: -pairwise.manhattan_distances(queries, documents),
+}
+
+
+@dataclass(frozen=True)
+class Judged:
+    """The outputs whose documents are searched, and each row's label: a gain for a pair, and a class for one text."""
+
+    original: np.ndarray
+    labels: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Embedding(RankingTask):
+    """Outputs are a structured array: a row's ``query`` and ``document`` vector, and an id for each distinct one."""
+
+    name: ClassVar[str] = "embedding"
+    kind: ClassVar[str] = "an embedder"
+    logits: ClassVar[tuple[str, ...]] = (OUTPUT,)
+
+    settings: EmbedderSettings = field(default_factory=EmbedderSettings)
+    pairs: bool = False
+
+    @classmethod
+    def of(cls, config: Any, rows: datasets.Dataset, metrics: tuple[str, ...]) -> Embedding:
+        pairs, label = "text_pair" in rows.features, rows.features.get("label")
+        gains = {False: "A text is relevant if it has the query's label", True: "A pair's label is its gain"}[pairs]
+        if label is None or has_answers(rows):
+            gains = "The original's scores are the gains" if label is None else "A question's own paragraph is relevant"
+        corpus = "second texts" if pairs else "other texts"
+        note = f"Each model's queries search the original's vectors of the {corpus}. {gains}."
+        limit = f"Unless eval_rows asks for more, at most {MOST_ROWS:,} of the {len(rows):,} rows are measured."
+        task = cls(
+            ("ndcg@10",), (note, limit) if len(rows) > MOST_ROWS else (note,), EmbedderSettings.of(config), pairs
+        )
+        if task.settings.similarity not in _SIMILARITIES:
+            raise InputError(f"The model's similarity is {task.settings.similarity}. Use one of {list(_SIMILARITIES)}.")
+        labels = task.labels(rows)
+        graded = pairs and labels is not None and len(set(labels)) > 2
+        metrics = metrics or (("ndcg@10", "spearmanr") if graded else ("ndcg@10",))
+        return replace(task, metrics=checked_metrics(metrics, [*RANKING, *["spearmanr"] * graded]))
+
+    def metric_choices(self) -> Collection[str]:
+        return [*RANKING, *{"spearmanr"}.intersection(self.metrics)]
+
+    def sample(self, rows: datasets.Dataset, count: int | None = None, seed: int = 0) -> datasets.Dataset:
+        return sample_queries(rows, count or MOST_ROWS, seed)
+
+    def texts(self, rows: datasets.Dataset) -> datasets.Dataset:
+        return datasets.Dataset.from_dict({"text": (texts := self._distinct(rows)[1]), "prompted": [True] * len(texts)})
+
+    def gather(self, rows: datasets.Dataset, batches: Sequence[np.ndarray], order: np.ndarray) -> np.ndarray:
+        vectors, (queries, documents) = np.concatenate(batches)[order], self._distinct(rows)[0]
+        vector = np.float32, vectors.shape[1:]
+        outputs = np.empty(
+            len(rows), [("query", vector), ("document", vector), ("query_id", int), ("document_id", int)]
+        )
+        outputs["query"], outputs["document"] = vectors[queries], vectors[documents]
+        outputs["query_id"], outputs["document_id"] = queries, documents
+        return outputs
+
+    def encode(self, rows: Mapping[str, list[Any]], tokenizer: Any, max_length: int, **options: Any) -> Any:
+        """The rows' first texts, as queries."""
+        prompt = "" if "prompted" in rows else self.settings.query_prompt
+        return super().encode({"text": [prompt + text for text in rows["text"]]}, tokenizer, max_length, **options)
+
+    def read(self, named: Mapping[str, np.ndarray]) -> np.ndarray:
+        return named[OUTPUT] if OUTPUT in named else super().read(named)
+
+    def decode(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs["query"]
+
+    def labels(self, rows: datasets.Dataset) -> np.ndarray | None:
+        if self.pairs or "label" not in rows.features:
+            return pair_gains(rows)
+        classes = pd.factorize(pd.Series(rows.select_columns("label")[:]["label"]).astype(str))[0]
+        if len(rows) > 1 and np.bincount(classes).max() < 2:
+            raise InputError("No two texts have the same label, so none is relevant to another. Remove that column.")
+        return classes
+
+    def reference(self, labels: Any, original: np.ndarray) -> Judged:
+        return Judged(original, labels)
+
+    def compared(self, outputs: np.ndarray, reference: Judged) -> tuple[np.ndarray, np.ndarray]:
+        if self.metrics[0] == "spearmanr":
+            return self._similarities(outputs, reference)
+        return self._gains(outputs, reference)
+
+    def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        """The share of each query's ten best documents that are among the original's ten."""
+        after, before = self._rankings(outputs, original), self._rankings(original, original)
+        return float((after[:, :, None] == before[:, None, :]).any(axis=2).mean()) if before.size else 1.0
+
+    def searched(self, queries: np.ndarray, index: np.ndarray, reference: Judged) -> float:
+        """nDCG@10 with the queries of some outputs and the documents of others."""
+        return mean(RANKING["ndcg@10"](*self._gains(queries, reference, index)))
+
+    def distance(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        """At least half the squared error of a vector over its squared length: one minus the cosine, at length 1."""
+        if self._broken(outputs):
+            return 1.0
+        after, before = (np.concatenate([each["query"], each["document"]]) for each in (outputs, original))
+        moved = np.square(after - before).sum() / max(2 * float(np.square(before).sum()), 1e-12)
+        searching = replace(self, metrics=("ndcg@10",)) if self.metrics[0] == "spearmanr" else self
+        return max(RankingTask.distance(searching, outputs, original), float(moved))
+
+    def doubt(self, rows: datasets.Dataset, outputs: np.ndarray, name: str) -> str | None:
+        return super().doubt(rows, outputs, name) if self.pairs else None
+
+    def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: Judged) -> dict[str, float]:
+        gains, scores = self._gains(outputs, labels), {}
+        for name in names:
+            if name in RANKING:
+                scores[name] = mean(RANKING[name](*gains))
+            else:
+                scores[name] = metric_value(name, *self._similarities(outputs, labels))
+        return scores
+
+    def _scorer(self, outputs: np.ndarray, labels: Judged) -> Callable[[np.ndarray], float]:
+        return (RankingTask if self.metrics[0] in RANKING else Task)._scorer(self, outputs, labels)
+
+    def _broken(self, outputs: np.ndarray) -> bool:
+        return not all(np.isfinite(outputs[side]).all() for side in ("query", "document"))
+
+    def _distinct(self, rows: datasets.Dataset) -> tuple[np.ndarray, list[str]]:
+        """(2, rows): where each row's query and document are among the distinct texts, which have their prompts."""
+        columns = rows.select_columns(["text", "text_pair"] if self.pairs else ["text"])[:]
+        texts = [self.settings.query_prompt + text for text in columns["text"]]
+        texts += [self.settings.document_prompt + text for text in columns.get("text_pair", columns["text"])]
+        places, distinct = pd.factorize(np.array(texts, object))
+        return places.reshape(2, -1), distinct.tolist()
+
+    def _search(self, outputs: np.ndarray, index: np.ndarray) -> Iterator[np.ndarray]:
+        """The scores of the distinct documents for a chunk of the distinct queries. No text finds itself."""
+        if outputs["query"].shape[1] != index["document"].shape[1]:
+            raise InputError(
+                f"One model's vectors have {outputs['query'].shape[1]} dimensions and the other's "
+                f"{index['document'].shape[1]}, so they can't share an index. Evaluate each without a baseline."
+            )
+        queries = np.nan_to_num(outputs["query"][_firsts(index["query_id"])[0]], posinf=0, neginf=0)
+        documents = np.nan_to_num(index["document"][_firsts(index["document_id"])[0]], posinf=0, neginf=0)
+        for start in range(0, len(queries), _CHUNK):
+            scores = _SIMILARITIES[self.settings.similarity](queries[start : start + _CHUNK], documents)
+            if not self.pairs:
+                np.fill_diagonal(scores[:, start:], -np.inf)
+            yield scores
+
+    def _rankings(self, outputs: np.ndarray, index: np.ndarray) -> np.ndarray:
+        return np.concatenate([top(scores) for scores in self._search(outputs, index)])
+
+    def _gains(
+        self, outputs: np.ndarray, judged: Judged, index: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        searches = self._search(outputs, judged.original if index is None else index)
+        parts = [
+            ranked_gains(gains * np.isfinite(scores), top(scores))
+            for gains, scores in zip(self._relevance(judged), searches, strict=True)
+        ]
+        return np.concatenate([best for best, _ in parts]), np.concatenate([found for _, found in parts])
+
+    def _relevance(self, judged: Judged) -> Iterator[np.ndarray]:
+        """Gains, in the chunks of ``_search``."""
+        original, labels = judged.original, judged.labels
+        if labels is None:
+            yield from map(as_gains, self._search(original, original))
+            return
+        (firsts, queries), (_, documents) = _firsts(original["query_id"]), _firsts(original["document_id"])
+        if self.pairs:
+            best = pd.Series(labels).groupby([queries, documents]).max()
+            table = sparse.csr_array((best.to_numpy(), tuple(np.array(best.index.tolist()).T)))
+        for start in range(0, len(firsts), _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            yield table[chunk].toarray() if self.pairs else 1.0 * (labels[firsts[chunk], None] == labels[firsts])
+
+    def _similarities(self, outputs: np.ndarray, judged: Judged) -> tuple[np.ndarray, np.ndarray]:
+        """Each pair's label, and the similarity of its two vectors, both from this model."""
+        assert judged.labels is not None
+        similarity, vectors = _SIMILARITIES[self.settings.similarity], np.array_split(outputs, -(-len(outputs) // 64))
+        found = [
+            similarity(np.nan_to_num(part["query"]), np.nan_to_num(part["document"])).diagonal() for part in vectors
+        ]
+        return judged.labels, np.concatenate(found)
+
+    def changes(self, rows: datasets.Dataset, outputs: np.ndarray, original: np.ndarray) -> list[Change]:
+        """The queries whose best document changed."""
+        texts = np.array(rows[:]["text_pair" if self.pairs else "text"], object)[_firsts(original["document_id"])[0]]
+        before, after = (texts[self._rankings(each, original)[:, 0]] for each in (original, outputs))
+        found = zip(_firsts(original["query_id"])[0].tolist(), before, after, strict=True)
+        return [change for change in found if change[1] != change[2]]
+
+
+def _firsts(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row with each id, in order; and for each row, which of those it repeats."""
+    places = pd.factorize(ids)[0]
+    return np.unique(places, return_index=True)[1], places

@@ -1,0 +1,162 @@
+"""Order a query's candidate passages by a score for each pair (Nogueira and Cho, 2019)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import datasets
+import numpy as np
+import pandas as pd
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
+
+from recipes.data import sample_rows
+from recipes.data.squad import has_answers
+from recipes.errors import InputError
+from recipes.tasks.base import checked_metrics
+from recipes.tasks.cross_encoder import CrossEncoding
+from recipes.tasks.relevance import RANKING, TOP, RankingTask, as_gains, pair_gains, ranked_gains, top
+from recipes.tasks.windows import WindowedTask
+
+_MOST_PASSAGES = 5000  # that further candidates are chosen among
+
+
+@dataclass(frozen=True)
+class Reranking(WindowedTask, RankingTask):
+    """``sample`` makes one row of each query. Outputs are (queries, candidates) logits, padded with -inf."""
+
+    name: ClassVar[str] = "reranking"
+    kind: ClassVar[str] = "a reranker"
+    tuning_rows: ClassVar[int] = 96  # of about ten pairs each
+
+    cross: CrossEncoding = field(default_factory=CrossEncoding)
+    adds_candidates: bool = False
+
+    @classmethod
+    def of(cls, config: Any, rows: datasets.Dataset, metrics: tuple[str, ...]) -> Reranking:
+        if "text_pair" not in rows.features:
+            raise InputError(
+                "A reranker needs pairs of a query and a passage. Name their columns with text= and text_pair=."
+            )
+        notes, adds = ["Each row is one query with all of its passages."], False
+        if not _grouped(rows):
+            gains = pair_gains(rows)
+            adds = not repeats_queries(rows) or (gains is not None and gains.min() == gains.max())
+        if adds:
+            notes.append(f"Queries had no wrong passages, so the {TOP - 1} most like each by TF-IDF were added.")
+        return cls(checked_metrics(metrics or tuple(RANKING), RANKING), tuple(notes), CrossEncoding.of(config), adds)
+
+    def sample(self, rows: datasets.Dataset, count: int | None = None, seed: int = 0) -> datasets.Dataset:
+        if _grouped(rows):
+            return sample_rows(rows, count, seed)
+        pairs, gains = rows.select_columns(["text", "text_pair"])[:], pair_gains(rows)
+        queries: dict[str, dict[str, float]] = {}
+        for row, (query, passage) in enumerate(zip(pairs["text"], pairs["text_pair"], strict=True)):
+            known = queries.setdefault(query, {})
+            known[passage] = max(known.get(passage, 0), 0 if gains is None else gains[row])
+        rng, texts = np.random.default_rng(seed), list(queries)
+        queries = {texts[i]: queries[texts[i]] for i in np.sort(rng.permutation(len(texts))[:count])}
+        if self.adds_candidates:
+            passages = list(dict.fromkeys(pairs["text_pair"]))
+            _add_lookalikes(queries, [passages[i] for i in rng.permutation(len(passages))[:_MOST_PASSAGES]])
+        # In a shuffled order, a model that gives every passage the same score doesn't find the right one first.
+        orders = [[list(known.items())[i] for i in rng.permutation(len(known))] for known in queries.values()]
+        columns = {"text": list(queries), "text_pair": [[passage for passage, _ in order] for order in orders]}
+        labels = {} if gains is None else {"label": [[float(gain) for _, gain in order] for order in orders]}
+        info = datasets.DatasetInfo(description=rows.info.description, dataset_name=rows.info.dataset_name)
+        return datasets.Dataset.from_dict(columns | labels, info=info)
+
+    def encode(self, rows: Mapping[str, list[Any]], tokenizer: Any, max_length: int, **options: Any) -> Any:
+        candidates = [cell if isinstance(cell, list) else [cell] for cell in rows["text_pair"]]
+        owners, queries = (
+            np.repeat(range(len(candidates)), list(map(len, candidates))),
+            self.cross.prompted(rows["text"]),
+        )
+        pairs = {"text": [queries[i] for i in owners], "text_pair": [text for cell in candidates for text in cell]}
+        return {**super().encode(pairs, tokenizer, max_length, **options), "row": owners.tolist()}
+
+    def join(
+        self, rows: Mapping[str, list[Any]], windows: Mapping[str, list[Any]], logits: Sequence[np.ndarray]
+    ) -> np.ndarray:
+        ends = np.bincount(windows["row"]).cumsum()
+        return _padded(np.split(np.stack(logits)[:, 0], ends[:-1]), -np.inf)
+
+    def gather(self, rows: datasets.Dataset, batches: Sequence[np.ndarray], order: np.ndarray) -> np.ndarray:
+        return _padded([query for batch in batches for query in batch], -np.inf)[order]
+
+    def decode(self, outputs: np.ndarray) -> np.ndarray:
+        """Each query's best candidates, by their place in its list."""
+        return top(outputs)
+
+    def labels(self, rows: datasets.Dataset) -> np.ndarray | None:
+        if not _grouped(rows):
+            raise InputError("A reranker is scored on one row for each query. Make those with task.sample(rows).")
+        return _padded(rows.select_columns("label")[:]["label"], 0) if "label" in rows.features else None
+
+    def reference(self, labels: Any, original: np.ndarray) -> np.ndarray:
+        if labels is not None:
+            return labels
+        return as_gains(np.where(np.isfinite(original), self.cross.scores(original), -np.inf))
+
+    def compared(self, outputs: np.ndarray, reference: Any) -> tuple[np.ndarray, np.ndarray]:
+        return ranked_gains(reference, top(outputs))
+
+    def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        """The share of queries with the same best passage."""
+        return float(np.mean(outputs.argmax(axis=1) == original.argmax(axis=1)))
+
+    def distance(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        """At least half of what a label would cost, were it always on the original's best passage."""
+        firsts = np.arange(original.shape[1]) == original.argmax(axis=1)[:, None]
+        lost = 1 - RANKING["ndcg@10"](*ranked_gains(firsts.astype(float), top(outputs))).mean()
+        return max(super().distance(outputs, original), float(lost) / 2)
+
+    def doubt(self, rows: datasets.Dataset, outputs: np.ndarray, name: str) -> str | None:
+        gains, rng = self.reference(self.labels(rows), outputs), np.random.default_rng(0)
+        guesses = [np.where(np.isfinite(outputs), rng.random(outputs.shape), -np.inf) for _ in range(10)]
+        found, *lucky = (self._scores(["ndcg@10"], scores, gains)["ndcg@10"] for scores in (outputs, *guesses))
+        if found - np.mean(lucky) >= 0.1 * (1 - np.mean(lucky)):
+            return None
+        return (
+            f"{name} has ndcg@10 {found:.3f}, near chance ({np.mean(lucky):.3f}). Check that a higher label means more "
+            "relevant, and that text is the query."
+        )
+
+    def _broken(self, outputs: np.ndarray) -> bool:
+        return bool(np.isnan(outputs).any() or np.isposinf(outputs).any())
+
+    def _shown(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
+        return [passages[best] for passages, best in zip(rows[:]["text_pair"], outputs.argmax(axis=1), strict=True)]
+
+
+def are_candidates(rows: datasets.Dataset) -> bool:
+    """Whether the rows are queries with passages, and not just pairs to score."""
+    return "text_pair" in rows.features and (_grouped(rows) or has_answers(rows) or repeats_queries(rows))
+
+
+def repeats_queries(rows: datasets.Dataset) -> bool:
+    return 1.5 * pd.Series(rows.select_columns("text")[:]["text"]).nunique() <= len(rows)
+
+
+def _grouped(rows: datasets.Dataset) -> bool:
+    return hasattr(rows.features["text_pair"], "feature")
+
+
+def _add_lookalikes(queries: dict[str, dict[str, float]], passages: list[str]) -> None:
+    """Give each query the passages that a first, cheap search would also have found."""
+    words, texts = HashingVectorizer(alternate_sign=False, norm=None), list(queries)
+    weigh = TfidfTransformer(sublinear_tf=True)
+    index = weigh.fit_transform(words.transform(passages)).T.tocsr()
+    for start in range(0, len(texts), 1024):
+        chunk = texts[start : start + 1024]
+        for query, best in zip(chunk, top((weigh.transform(words.transform(chunk)) @ index).toarray()), strict=True):
+            others = [passages[i] for i in best if passages[i] not in queries[query]]
+            queries[query] |= dict.fromkeys(others[: TOP - 1], 0.0)
+
+
+def _padded(rows: Sequence[Any], filler: float) -> np.ndarray:
+    matrix = np.full((len(rows), max(map(len, rows))), filler, np.float32)
+    for row, values in zip(matrix, rows, strict=True):
+        row[: len(values)] = values
+    return matrix
