@@ -11,6 +11,7 @@ from tiny import make_model
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import recipes
+from recipes.goals.int8 import close_enough
 from recipes.measure import Predictor, score
 from recipes.models import load_checkpoint
 from recipes.tasks import find_task
@@ -114,6 +115,15 @@ def test_numbered_tags_take_the_names_that_the_data_lists():
 def test_labels_that_dont_fit_are_refused(rows, message):
     with pytest.raises(recipes.InputError, match=message):
         tagger(rows)
+
+
+@pytest.mark.parametrize(("label", "passes"), [("B-LOC", False), ("O", True)])
+def test_changed_entities_are_tolerated_only_if_labels_show_no_loss(label, passes):
+    rows = [{"tokens": ["Oslo"], "tags": [tag]} for tag in [label] + ["B-LOC"] * 19]
+    predictor, rows = tagger(rows)
+    original, changed = np.array(["B-LOC"] * 20), np.array(["O"] + ["B-LOC"] * 19)
+    assert close_enough(predictor.task, rows, changed, original, 0.01, leeway=5) == passes
+    assert not close_enough(predictor.task, rows, changed, original, 0.01, leeway=2)
 
 
 def test_compress_writes_a_readme_whose_entities_are_the_measured_ones(tokenizer, sample, tmp_path):

@@ -11,12 +11,13 @@ import datasets
 import numpy as np
 
 from recipes import progress
+from recipes.errors import InputError
 from recipes.goals.budget import Budget
 from recipes.goals.workspace import Workspace
 from recipes.measure import Predictor
 from recipes.quantize import layer_sensitivity, smoothing_scales
 from recipes.runtime import Exporter
-from recipes.tasks import Reranking
+from recipes.tasks import Reranking, Task
 from recipes.tensor import round_weights
 
 CALIBRATION_ROWS = 64  # outlier channels are the same in nearly every text, so a few rows find them
@@ -40,6 +41,7 @@ def write_int8(
     allowed: float,
     batch_size: int,
     batch_invariant: bool,
+    leeway: float = 1,
 ) -> Outcome:
     """Write the file with the fewest float layers whose distance from the original on ``tuning`` is ``allowed``."""
     model = exporter.model
@@ -66,7 +68,7 @@ def write_int8(
                 tuning, batch_size, f"Trying int8 with {count} layers in float"
             ),
         )
-        return original.task.distance(outputs, reference) <= allowed + 1e-5  # float graphs differ by about this
+        return close_enough(original.task, tuning, outputs, reference, allowed, leeway)
 
     started = time.monotonic()
     count, notes = 0, []
@@ -85,6 +87,24 @@ def write_int8(
             notes.append("No layer could be int8 within max_drop, so this file is in float. Try a larger max_drop.")
     write(count)
     return Outcome(tuple(name.removesuffix(".weight") for name in worst_first[:count]), tuple(notes))
+
+
+def close_enough(
+    task: Task, tuning: datasets.Dataset, outputs: np.ndarray, original: np.ndarray, allowed: float, leeway: float
+) -> bool:
+    """Within the ``allowed`` distance; or within ``leeway`` times it, while losing half of it or less against labels.
+
+    On rows that the original has memorised every change is a loss, so those earn no leeway.
+    """
+    distance = task.distance(outputs, original) - 1e-5  # float graphs differ by about this
+    if not allowed < distance <= leeway * allowed or "label" not in tuning.features:
+        return distance <= allowed
+    try:
+        reference = task.reference(task.labels(tuning), original)
+    except InputError:  # only the held-out rows' labels have to fit the model
+        return False
+    before, after = (task.score(each, reference)[task.metrics[0]] for each in (original, outputs))
+    return before - after <= allowed / 2
 
 
 def fewest(passes: Callable[[int], bool], most: int, time_left: Callable[[], bool]) -> tuple[int, bool]:

@@ -141,7 +141,7 @@ def compress(
         tuning, rows = found.sample(tuning, budget.tuning_rows, seed), found.sample(wanted, budget.held_out_rows, seed)
         exporter = Exporter(checkpoint.model, checkpoint.tokenizer)
         # Distance counts every changed prediction as a loss. Against labels some are gains, and that is the margin.
-        allowed = max_drop * found.leeway if "label" in rows.features else max_drop / 2
+        allowed = max_drop if "label" in rows.features else max_drop / 2
         outcome = write_int8(
             draft / output.MODEL,
             exporter,
@@ -150,6 +150,7 @@ def compress(
             workspace,
             budget,
             allowed=allowed,
+            leeway=found.leeway if "label" in rows.features else 1,
             batch_size=batch_size,
             batch_invariant=batch_invariant,
         )

@@ -45,7 +45,7 @@ class Task(ABC):
     usual_length: ClassVar[int | None] = None  # tokens in one input, for a task that doesn't take all it can get
     by_query: ClassVar[bool] = False  # whether rows with the same text belong together
     tuning_rows: ClassVar[int] = 512  # enough to steer by
-    leeway: ClassVar[float] = 1  # how much ``distance`` it takes, at the least, to lose one unit against labels
+    leeway: ClassVar[float] = 1  # how many times the allowed ``distance`` may be harmless, if labels show that it is
 
     metrics: tuple[str, ...]  # the first is the main one
     notes: tuple[str, ...]  # what the report should say about how the model and the data were matched

@@ -32,7 +32,7 @@ class QuestionAnswering(WindowedTask):
     logits: ClassVar[tuple[str, ...]] = ("start_logits", "end_logits")
     usual_length: ClassVar[int | None] = 384
     tuning_rows: ClassVar[int] = 384
-    leeway: ClassVar[float] = 2  # the answers that change are the doubtful ones, and about half of those were wrong
+    leeway: ClassVar[float] = 5  # the answers that change are the doubtful ones, and many of those were wrong
 
     stride: int = 128  # tokens that neighbouring windows share
     question_tokens: int = 64  # a longer question is cut, as is one that would fill over half a window

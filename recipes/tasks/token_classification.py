@@ -38,7 +38,7 @@ class TokenClassification(WindowedTask):
 
     name: ClassVar[str] = "token-classification"
     kind: ClassVar[str] = "a token classifier"
-    leeway: ClassVar[float] = 2  # the entities that change are the doubtful ones, and about half of those were wrong
+    leeway: ClassVar[float] = 5  # the entities that change are the doubtful ones, and many of those were wrong
 
     tags: tuple[str, ...]  # for each column of the logits
     scored: tuple[str, ...] | None = None  # the entity types that count, if not all
