@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"unrecognized arguments: {' '.join(stray)}. See `recipes {known.command} --help`.", 2)
     options = vars(known)
     command, as_json, strict = options.pop("command"), options.pop("json", False), options.pop("strict", False)
-    if len(options.get("label", ())) == 1:
+    if len(options.get("label") or ()) == 1:
         (options["label"],) = options["label"]
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up too
     try:
@@ -154,6 +154,7 @@ def _add_reading(add: Callable[..., Any]) -> None:
     add("--text", metavar="COLUMN", help="the texts or queries, by name or by number from 1 (default: a usual name)")
     add("--text-pair", metavar="COLUMN", help="the second texts, contexts or passages")
     add("--label", nargs="+", metavar="COLUMN", help="the labels, or several 0/1 columns with one for each class")
+    add("--no-labels", dest="label", action="store_const", const=False, help="leave out any labels that the rows have")
     add("--encoding", help="such as cp1250 (default: detected, like the rest)")
     add("--delimiter", help="one character, or tab")
     add("--decimal", help="the decimal mark: . or ,")

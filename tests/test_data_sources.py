@@ -106,3 +106,11 @@ def test_a_querys_rows_stay_together():
         assert list(Counter(side[:]["text"]).values()) == [3, 3, 3]
     for count, sizes in ((1, [3]), (7, [3, 3]), (None, [3] * 6)):
         assert list(Counter(sample_queries(data["train"], count, 0)[:]["text"]).values()) == sizes
+
+
+@pytest.mark.parametrize("answer", ["1990", ["1990"], {"text": ["1990"], "answer_start": [3]}], ids=str)
+def test_a_spreadsheet_of_questions_has_its_answers_as_texts(tmp_path, answer):
+    frame = pd.DataFrame([{"question": "When?", "context": "In 1990.", "Answer": answer}] * 2)
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    assert load_data(tmp_path / "rows.csv")["train"][0]["label"] == {"text": ["1990"], "answer_start": [3]}
+    assert load_data(frame.assign(Answer=["yes", "no"]))["train"][:]["label"] == ["yes", "no"]

@@ -107,6 +107,29 @@ def test_ndcg_is_that_of_new_queries_against_the_originals_documents(embedder, t
     assert found.agreement == pytest.approx(np.mean(overlap)) and found.agreement < 0.95
 
 
+@pytest.mark.parametrize("prompts", [{"query": "the question "}, {"query": "the question ", "passage": "the story "}])
+def test_queries_and_documents_get_the_librarys_prompts(tmp_path, prompts):
+    folder, rows = (
+        save_embedder(tmp_path, prompts=prompts, default_prompt_name="query"),
+        recipes.load_data(TEXTS)["train"],
+    )
+    outputs, theirs = Predictor.of(load_checkpoint(folder), rows).predict(rows), SentenceTransformer(str(folder))
+    np.testing.assert_allclose(outputs["query"], theirs.encode_query(TEXTS), atol=2e-5)
+    np.testing.assert_allclose(outputs["document"], theirs.encode_document(TEXTS), atol=2e-5)
+
+
+def test_an_error_counts_as_much_among_vectors_in_a_narrow_cone(embedder, texts):
+    rows, rng = recipes.load_data(texts)["train"], np.random.default_rng(0)
+    task = Predictor.of(load_checkpoint(embedder), rows).task
+    spread, noise = rng.normal(size=(2, 160, 64))
+
+    def distance(centre):
+        after, before = (task.gather(rows, [centre + spread + error], np.arange(160)) for error in (0.2 * noise, 0))
+        return task.distance(after, before)
+
+    assert distance(centre=0) == pytest.approx(0.02, rel=0.2) == distance(centre=10)
+
+
 def test_a_model_that_only_turns_the_vectors_is_told_to_reindex(embedder, texts):
     rows = recipes.load_data(texts)["train"]
     original = Predictor.of(load_checkpoint(embedder), rows)
@@ -133,7 +156,9 @@ def test_graded_pairs_also_get_spearman_and_it_can_be_the_guard(embedder, texts)
 
 def test_another_exporters_file_without_pooling_borrows_it_from_the_baseline(embedder, texts, tmp_path):
     file = recipes.export_onnx(load_checkpoint(embedder).model.base_model, tmp_path / "encoder.onnx")
+    make_tokenizer().save_pretrained(tmp_path)
     report = recipes.evaluate(file.path, texts[:30], baseline=embedder)
+    assert report.max_length == 16 and "30 queries are too few" in " ".join(report.notes)
     assert report["model"].agreement > 0.99 and "were pooled by mean" in " ".join(report.notes)
 
 

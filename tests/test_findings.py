@@ -90,6 +90,32 @@ def test_the_suggested_order_of_classes_mends_the_score(as_names):
     assert mended.score(outputs, mended.labels(rows))["accuracy"] == 1 and mended.doubt(rows, outputs, "it") is None
 
 
+@pytest.mark.parametrize("names", [["1", "0"], {0: "bad", 1: "good"}], ids=["reversed", "renamed"])
+def test_a_model_with_label_names_is_still_compared_with_its_original(trained, sample, tmp_path, names):
+    texts = sample["validation"][:40]["text"]
+    recipes.compress(trained, texts, label_names=names, out=tmp_path, max_drop=0.1)
+    assert recipes.evaluate(tmp_path, texts, baseline=trained, max_drop=0.1)["model"].agreement > 0.9
+    expected = ("NEGATIVE", "POSITIVE") if names[0] == "1" else ("bad", "good")
+    assert served(tmp_path)["classify"]("dull")[0]["label"] in expected
+
+
+def test_a_metric_about_a_rare_class_survives_draws_that_lack_it(trained, sample, tmp_path):
+    def rare(references, predictions):
+        return (predictions[references == 0] == 0).mean()
+
+    rows = sorted(sample["validation"], key=lambda row: row["label"])[99:]
+    report = recipes.compress(trained, sample["train"], eval_data=rows, metric=rare, out=tmp_path, max_drop=0.1)
+    assert report.metric == "rare" and np.isfinite(report["int8"].interval).all()
+
+
+def test_one_model_alone_gets_its_coverage_and_labels_can_be_left_out(trained):
+    assert "At a probability of 0.5 or more, coverage is 100.0%;" in str(
+        recipes.evaluate(trained, "sample", threshold=0.5)
+    )
+    for data in ("sample", [{"text": "good", "label": "spam"}]):
+        assert not recipes.evaluate(trained, data, baseline=trained, label=False).labelled
+
+
 def test_stars_are_matched_to_the_classes_that_name_them():
     config = transformers.BertConfig(id2label={0: "1 star", 1: "2 stars", 2: "3 stars"})
     rows = recipes.load_data([{"text": "a", "label": stars} for stars in (3, 1)])["train"]

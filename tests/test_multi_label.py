@@ -24,11 +24,18 @@ CONFIG = transformers.BertConfig(id2label=dict(enumerate(CLASSES)), problem_type
         [[1.0, 0.0, 1.0], [0.0, 0.0, 0.0], [0.0, 1.0, 0.0]],
         ["liked|long", "", "comma"],
         ["liked, long", "", "comma"],
+        ["2|0", "", "1"],
     ],
 )
 def test_labels_may_be_names_numbers_or_flags(labels):
     rows = recipes.load_data([{"text": "a", "label": label} for label in labels])["train"]
     assert find_task(CONFIG, rows).labels(rows).tolist() == [[1, 0, 1], [0, 0, 0], [0, 1, 0]]
+
+
+def test_an_empty_cell_is_a_row_with_no_class(tokenizer, tmp_path):
+    (tmp_path / "rows.csv").write_text("text,labels\ngood,liked\nbad,\nfine,long\n")
+    model = make_model("bert", id2label=CONFIG.id2label, problem_type=CONFIG.problem_type)
+    assert recipes.evaluate(model, tmp_path / "rows.csv", tokenizer=tokenizer).eval_rows == 3
 
 
 def test_lists_of_labels_make_the_task_unless_the_config_rules_it_out():

@@ -97,6 +97,12 @@ def test_f1_counts_whole_entities_of_the_types_that_both_have():
     assert predictor.task.by_class(predictor.predict(rows), predictor.task.labels(rows))["PER"] == (0.5, 2)
 
 
+def test_a_changed_row_shows_only_the_entities_that_differ():
+    predictor, rows = tagger(["Mariam in Oslo"])
+    after, before = np.array(["B-PER\tO\tO"]), np.array(["B-PER\tO\tB-LOC"])
+    assert predictor.task.changes(rows, after, before) == [(0, "Oslo (LOC)", "none")]
+
+
 def test_numbered_tags_take_the_names_that_the_data_lists():
     features = {
         "tokens": datasets.List(datasets.Value("string")),

@@ -23,6 +23,7 @@ PAIRS = (
     *(("premise", "hypothesis"), ("anchor", "positive"), ("1string", "2string")),
 )
 WORDS, TAGS = ("tokens", "words"), ("nertags", "tags", "ner")
+ANSWERS = ("answers", "answer")
 SCORES = ("score", "relevance", "similarity", "rating")
 LABELS = (
     *("label", "labels", "goldlabel", "category", "categories", "class", "intent", "sentiment", "target", "topic"),
@@ -48,7 +49,9 @@ def find(table: Table, argument: str, column: Column) -> int:
     raise _absent(table, column)
 
 
-def choose(table: Table, asked: dict[str, Column], *, released: bool, taken: Iterable[int] = ()) -> dict[str, int]:
+def choose(
+    table: Table, asked: dict[str, Column], *, released: bool, taken: Iterable[int] = (), unlabelled: bool = False
+) -> dict[str, int]:
     """The position of each of our columns, with a note of every guess. ``taken`` holds 0/1 columns of labels.
 
     ``released`` is for a Dataset: where it has its text under our name or SQuAD's, other columns are left alone.
@@ -60,7 +63,7 @@ def choose(table: Table, asked: dict[str, Column], *, released: bool, taken: Ite
         return [i for i, name in enumerate(table.names) if plain(name) in names and i not in used]
 
     def take(ours: str, *choices: list[int]) -> None:
-        if ours not in chosen and not (ours == "label" and taken) and any(choices):
+        if ours not in chosen and not (ours == "label" and (taken or unlabelled)) and any(choices):
             chosen[ours] = _only(table, ours, next(filter(None, choices))) or 0
 
     def exactly(name: str) -> list[int]:
@@ -86,17 +89,17 @@ def choose(table: Table, asked: dict[str, Column], *, released: bool, taken: Ite
             if not (texts := [i for i in sorted(others) if _holds_text(table, i)]):
                 raise _absent(table, "text")
             take("text", texts)
-        answers = free("answers") if "text_pair" in chosen else []
+        answers = (free("answers") or free("answer") * (not free("label", "labels"))) if "text_pair" in chosen else []
         tags = free(*TAGS) if plain(table.names[chosen["text"]]) in WORDS else []
         take("label", answers, tags, free("label"), free("labels"), free(*LABELS))
 
     guesses = [f"{ours}={table.names[i]!r}" for ours, i in chosen.items() if ours not in asked]
     if any(plain(table.names[i]) != plain(ours) for ours, i in chosen.items() if ours not in asked):
         table.notes.append(f"The columns of {table.source} were taken to be {', '.join(guesses)}.")
-    passed = free(*LABELS, *TAGS, "answers")
+    passed = free(*LABELS, *TAGS, *ANSWERS)
     if "label" not in chosen and not taken:
         passed = passed or [i for i in free(*map(plain, table.names)) if _repeats(table, i)]
-    if passed and "label" not in asked and not taken:
+    if passed and "label" not in asked and not taken and not unlabelled:
         table.notes.append(f"No labels were read from {_listed(table, passed)} in {table.source}; label= chooses them.")
     return {ours: chosen[ours] for ours in ("text", "text_pair", "label") if ours in chosen}
 

@@ -38,6 +38,7 @@ def load_data(
     text: Column | None = None,
     text_pair: Column | None = None,
     label: Column | Sequence[Column] | None = None,
+    multi_label: bool = False,
     **options: Any,
 ) -> datasets.DatasetDict:
     """The split ``train``, and ``validation`` if there is one, with the columns ``text``, ``text_pair`` and ``label``.
@@ -48,31 +49,34 @@ def load_data(
             strings, dicts or pairs. A single file or table gives one ``train`` split, in its own order.
         text: The column of texts, questions or lists of words, by name or by number from 1. Usual names are known.
         text_pair: The column of second texts or contexts, for tasks that have them.
-        label: The column of labels, or a list of 0/1 columns with one for each class. Rows need no labels.
+        label: The column of labels, or a list of 0/1 columns with one for each class. Rows need no labels, and
+            False leaves out any that they have.
+        multi_label: An empty label means that the row has no class, and not that nobody labelled it.
         options: ``encoding``, ``delimiter``, ``decimal``, ``header``, ``quoting`` and ``sheet``, for a file that can
             be read in more than one way. An error or ``data_notes`` says when one is needed.
     """
     asked, settings = {"text": text, "text_pair": text_pair, "label": label}, readers.FileOptions.checked(options)
+    ours = partial(standard, asked=asked, decimal=settings.decimal, name=None, multi_label=multi_label)
     if isinstance(data, str | os.PathLike):
         name = os.fspath(data)
         path = Path(os.path.expanduser(name))
         if name in NAMES and (isinstance(data, str) or not os.path.exists(path)):
-            if given := [key for key, value in (asked | options).items() if value not in (None, "")]:
+            if given := [key for key, value in (asked | options).items() if value not in (None, "", False)]:
                 raise InputError(f"{given[0]}= is for your own rows; drop it for {name!r}, or pass './{name}'.")
-            return _named(name)
+            return _named(name).remove_columns("label") if label is False else _named(name)
         with waiting("Reading the data"):
             if name and os.path.exists(path):
                 tables, name = _local(path, settings, asked), Path(os.path.abspath(path)).name
                 name += f" (your {'folder' if path.is_dir() else 'file'})" * (name in NAMES)
             else:
                 tables = _tables(_from_hub(name, path))
-            return _alike({split: standard(table, asked, settings.decimal, name) for split, table in tables.items()})
+            return _alike({split: ours(table, name=name) for split, table in tables.items()})
     if given := [key for key, value in options.items() if value is not None and key != "decimal"]:
         raise InputError(f"{given[0]}= says how to read a file; drop it for a {type(data).__name__}.")
     if isinstance(data, pd.Series):
         data = data.to_frame("text")
     if isinstance(data, pd.DataFrame):
-        return datasets.DatasetDict(train=standard(from_frame(data), asked, settings.decimal, None))
+        return datasets.DatasetDict(train=ours(from_frame(data)))
     if isinstance(data, list | tuple):
         data = _from_list(data)
     if isinstance(data, datasets.Dataset):
@@ -84,7 +88,7 @@ def load_data(
         )
     splits = _splits(data)
     return datasets.DatasetDict(
-        {ours: standard(table, asked, None, None, data[splits[ours]]) for ours, table in _tables(data).items()}
+        {split: ours(table, decimal=None, given=data[splits[split]]) for split, table in _tables(data).items()}
     )
 
 
@@ -92,6 +96,8 @@ def load_alike(sources: Sequence[Data], **options: Any) -> list[datasets.Dataset
     """Load each with those of the options that can apply to it. One that applies to none is an error."""
 
     def takes(source: Data, option: str) -> bool:
+        if option == "multi_label" or options[option] is False:
+            return True
         if isinstance(source, str | os.PathLike):
             return not isinstance(source, str) or source not in NAMES
         return option not in readers.FILE_OPTIONS and not (

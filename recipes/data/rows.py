@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import datasets
@@ -28,21 +30,29 @@ def recorded(info: datasets.DatasetInfo, kind: str) -> list[str]:
 
 
 def standard(
-    table: Table, asked: dict[str, Any], decimal: str | None, name: str | None, given: datasets.Dataset | None = None
+    table: Table,
+    asked: dict[str, Any],
+    decimal: str | None,
+    name: str | None,
+    given: datasets.Dataset | None = None,
+    multi_label: bool = False,
 ) -> datasets.Dataset:
     """Keep the columns in use. Rows with a gap are dropped, unless they are those of a Dataset that was ``given``."""
     if not table.numbers:
         raise InputError(f"Nothing to load: {table.source} has no rows. Pass data with at least one in each split.")
-    asked = {ours: column for ours, column in asked.items() if column not in (None, "")}
+    unlabelled = asked.get("label") is False
+    asked = {ours: column for ours, column in asked.items() if column not in (None, "") and column is not False}
     several = isinstance(asked.get("label"), list | tuple)
     flags = [columns.find(table, "label", column) for column in asked.pop("label")] if several else []
-    chosen = columns.choose(table, asked, released=given is not None, taken=flags)
+    chosen = columns.choose(table, asked, released=given is not None, taken=flags, unlabelled=unlabelled)
     cells = {ours: _texts(table, i, ours) for ours, i in chosen.items() if ours != "label"}
     known = table.features or (datasets.Features.from_arrow_schema(table.schema) if table.schema else {})
     features = {}
     if flags:
         cells["label"] = _active(table, flags, decimal)
         features["label"] = datasets.List(datasets.ClassLabel(names=[table.names[i] for i in flags]))
+    elif (answers := _answers(table, chosen, cells)) is not None:
+        cells["label"] = answers
     elif "label" in chosen:
         labels, feature = read_labels(table, chosen["label"], decimal), known.get(table.names[chosen["label"]])
         if isinstance(feature, datasets.ClassLabel) and given is None:
@@ -50,7 +60,8 @@ def standard(
         if given is None and labels.null_count == len(labels):
             table.notes.append(f"The label column of {table.source} is empty, so its rows are unlabelled.")
         else:
-            cells["label"] = labels
+            blanks = multi_label and labels.null_count and not is_list(labels.type) and not feature
+            cells["label"] = labels.cast(pa.string()).fill_null("") if blanks else labels
             features = {"label": feature} if feature and not isinstance(feature, datasets.Value) else {}
 
     keep = np.ones(len(table.numbers), bool)
@@ -103,6 +114,35 @@ def _texts(table: Table, column: int, ours: str) -> pa.ChunkedArray:
     if not is_text(cells.type) and not (ours == "text" and is_list(cells.type) and is_text(cells.type.value_type)):
         raise InputError(f"The column {table.names[column]!r} holds {cells.type}, not text. Name another with {ours}=.")
     return cells
+
+
+def _answers(table: Table, chosen: dict[str, int], cells: dict[str, pa.ChunkedArray]) -> pa.ChunkedArray | None:
+    """Labels that are texts found in the contexts, as in a spreadsheet of questions, in the form of SQuAD's answers."""
+    if (
+        not {"label", "text_pair"} <= chosen.keys()
+        or columns.plain(table.names[chosen["label"]]) not in columns.ANSWERS
+    ):
+        return None
+    found = []
+    for cell in table.cells(chosen["label"]).to_pylist():
+        if isinstance(cell, str) and cell.startswith(("[", "{")):  # as pandas writes a list or a record
+            with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
+                written = ast.literal_eval(cell)
+                cell = written["text"] if isinstance(written, dict) else written
+        texts = cell if isinstance(cell, list) else [cell]
+        if any(isinstance(text, dict) for text in texts):
+            return None
+        found.append([str(text).strip() for text in texts if text is not None and str(text).strip()])
+    starts = [
+        [(context or "").find(text) for text in texts]
+        for texts, context in zip(found, cells["text_pair"].to_pylist(), strict=True)
+    ]
+    if sum(max(row, default=-1) >= 0 for row in starts) < 0.8 * max(1, sum(map(bool, found))):
+        return None  # classes, such as yes and no
+    records = [
+        {"text": texts, "answer_start": row} if texts else None for texts, row in zip(found, starts, strict=True)
+    ]
+    return pa.chunked_array([pa.array(records)])
 
 
 def _active(table: Table, flags: list[int], decimal: str | None) -> pa.ChunkedArray:

@@ -101,9 +101,9 @@ def close_enough(
         return distance <= allowed
     try:
         reference = task.reference(task.labels(tuning), original)
-    except InputError:  # only the held-out rows' labels have to fit the model
+        before, after = (task.score(each, reference)[task.metrics[0]] for each in (original, outputs))
+    except InputError:  # only the held-out rows' labels have to fit the model and the metric
         return False
-    before, after = (task.score(each, reference)[task.metrics[0]] for each in (original, outputs))
     return before - after <= allowed / 2
 
 

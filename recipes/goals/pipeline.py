@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,10 @@ from recipes.measure.findings import as_requested, check_requests
 from recipes.measure.quality import check_max_drop
 from recipes.models import Checkpoint, Model, find_encoder, head_of, load_checkpoint
 from recipes.models.checkpoint import reconfigured
-from recipes.models.heads import ANSWER, EMBEDDING, settings_for
+from recipes.models.heads import ANSWER, EMBEDDING, is_multi_label, settings_for
 from recipes.runtime import Exporter
-from recipes.tasks import Embedding, Metric, Task
-from recipes.tasks.names import model_classes
+from recipes.tasks import ClassTask, Embedding, Metric, Task
+from recipes.tasks.names import model_classes, numbered, renaming
 from recipes.tensor.dynamic import computes_in_int8
 
 GOALS = ("int8",)
@@ -108,10 +109,13 @@ def compress(
     columns = {"text": text, "text_pair": text_pair, "label": label}
     layout = {"delimiter": delimiter, "decimal": decimal, "header": header, "quoting": quoting, "sheet": sheet}
     sources = [data] if eval_data is None else [data, eval_data]
-    splits, *given = load_alike(sources, encoding=encoding, **columns, **layout)
+    read = partial(load_alike, sources, encoding=encoding, **columns, **layout)
+    splits, *given = read()
     checkpoint = float_checkpoint(
         model, tokenizer, label_names, task=task, base_model=base_model, trust_code=trust_code
     )
+    if is_multi_label(checkpoint.model.config):
+        splits, *given = read(multi_label=True)
     judged = given[0] if given else splits
     judged = judged.get("validation", judged.get("train"))
     original = Predictor.of(checkpoint, judged, max_length=max_length, threads=threads, task=task)
@@ -141,7 +145,7 @@ def compress(
         tuning, rows = found.sample(tuning, budget.tuning_rows, seed), found.sample(wanted, budget.held_out_rows, seed)
         exporter = Exporter(checkpoint.model, checkpoint.tokenizer)
         # Distance counts every changed prediction as a loss. Against labels some are gains, and that is the margin.
-        allowed = max_drop if "label" in rows.features else max_drop / 2
+        allowed = max_drop * found.margin if "label" in rows.features else max_drop / 2
         outcome = write_int8(
             draft / output.MODEL,
             exporter,
@@ -183,7 +187,7 @@ def compress(
             notes=tuple(dict.fromkeys(notes)),
         )
         pairs = "text_pair" in rows.features
-        report = output.publish(draft, out, report, pairs=pairs, classes=model_classes(config), task=found)
+        report = output.publish(draft, out, report, pairs=pairs, classes=_best_names(config, found), task=found)
     report.warn_unless_met()
     return report
 
@@ -199,12 +203,18 @@ def float_checkpoint(model: Model, tokenizer: Any, label_names: Sequence[str] | 
         return checkpoint
     if head_of(checkpoint.model) in (ANSWER, EMBEDDING):
         raise InputError(f"{checkpoint.name} has no classes to name. Leave label_names out.")
-    names = model_classes(checkpoint.model.config, label_names)
-    labels = {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
-    return replace(checkpoint, model=reconfigured(checkpoint.model, **labels))
+    return replace(checkpoint, model=reconfigured(checkpoint.model, **renaming(checkpoint.model.config, label_names)))
 
 
 def _as_served(checkpoint: Checkpoint, task: Task) -> Checkpoint:
     """With a config that says what only the data showed, so that ``out`` is measured alike on any other."""
     settings = settings_for(task.name, checkpoint.model.config)
     return replace(checkpoint, model=reconfigured(checkpoint.model, **settings)) if settings else checkpoint
+
+
+def _best_names(config: Any, task: Task) -> list[str]:
+    """For each logit, a name that is more than a number, if the config, the original or the data has one."""
+    choices = [model_classes(config), getattr(config, "renamed_from", [])]
+    if isinstance(task, ClassTask):
+        choices.append([name for _, name in sorted(zip(task.columns, task.classes, strict=True))])
+    return next((names for names in choices if not numbered(names)), choices[0])

@@ -11,6 +11,7 @@ from recipes.tasks.token_classification import WORD, TokenClassification
 _PREDICT = '''\
 def predict(texts, batch_size={batch_size}):
     """{returns} for each {item}. Each is cut at {max_length} tokens."""
+    texts = [texts] if isinstance(texts, str) else list(texts)
     batches = [texts[start : start + batch_size] for start in range(0, len(texts), batch_size)]
     return np.concatenate([run(tokenize(batch))[0] for batch in batches])
 '''

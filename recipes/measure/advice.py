@@ -9,27 +9,31 @@ import numpy as np
 
 from recipes import progress
 from recipes.data import data_notes, sample_rows
+from recipes.errors import InputError
 from recipes.measure.predictor import Predictor
 from recipes.measure.report import Row
-from recipes.tasks import ClassTask
+from recipes.tasks import ClassTask, Task
 
 NAME_LABELS = "If a column holds labels, name it with label=."
-_GLANCE = 48  # rows that show a model near chance
-_ROWS_A_CLASS = 8  # that show the order of its classes
+_ROWS_A_CLASS = 8  # that show the order of a model's classes
 
 
 def say_early(original: Predictor, rows: datasets.Dataset, max_drop: float | None, name: str) -> None:
     """Give notice of doubts that the user may want to settle first, and try their own metric."""
     task = original.task
-    for note in (*data_notes(rows), *too_few(len(rows), max_drop)):
+    for note in (*data_notes(rows), *too_few(task, rows, max_drop)):
         progress.notice(note)
     doubts = progress.enabled() and "label" in rows.features
     if not doubts and task.own_metric is None:
         return
-    glance = sample_rows(rows, _GLANCE * task.tuning_rows // 512)
+    glance = sample_rows(rows, task.tuning_rows // 10)
     outputs = original.predict(glance, what="Checking")
     if task.own_metric is not None:
-        task.score(outputs, task.reference(task.labels(glance), outputs))
+        try:
+            task.score(outputs, task.reference(task.labels(glance), outputs))
+        except InputError:  # it may only need a class that so few rows lack
+            everything = original.predict(rows, what="Checking")
+            task.score(everything, task.reference(task.labels(rows), everything))
     if doubts and task.doubt(glance, outputs, name):  # so few rows can mislead, and name no order of many classes
         classes = len(task.classes) if isinstance(task, ClassTask) else 0
         more = sample_rows(rows, max(4 * len(glance), _ROWS_A_CLASS * classes))
@@ -37,13 +41,14 @@ def say_early(original: Predictor, rows: datasets.Dataset, max_drop: float | Non
             progress.notice(doubt)
 
 
-def too_few(count: int, max_drop: float | None) -> list[str]:
+def too_few(task: Task, rows: datasets.Dataset, max_drop: float | None) -> list[str]:
     """The rule of three: no change in n rows only shows a rate under 3 / n."""
+    count = len(set(rows.select_columns("text")[:]["text"])) if task.by_query else len(rows)
     if not max_drop or count * max_drop >= 3:
         return []
     return [
-        f"{count:,} rows are too few to rule out a drop of {max_drop:g}, even if no prediction changes. "
-        f"Use at least {round(3 / max_drop):,}."
+        f"{count:,} {'queries' if task.by_query else 'rows'} are too few to rule out a drop of {max_drop:g}, even if "
+        f"no prediction changes. Use at least {round(3 / max_drop):,}."
     ]
 
 
@@ -60,7 +65,7 @@ def notes_on(
     elif doubt := task.doubt(rows, outputs, first.variant):
         notes.append(doubt)
     notes += task.length_notes(rows, original.tokenizer, original.max_length)
-    notes += (few := too_few(len(rows), max_drop))
+    notes += (few := too_few(task, rows, max_drop))
     if max_drop and not few and last.interval and last.interval[0] < -max_drop <= (last.change or 0):
         notes.append(
             f"The interval reaches beyond a drop of {max_drop:g}: these rows are too few to tell it from noise."

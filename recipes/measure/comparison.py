@@ -12,7 +12,7 @@ from recipes import machine
 from recipes.data import data_name, sample_rows
 from recipes.errors import InputError
 from recipes.measure.advice import NAME_LABELS, notes_on
-from recipes.measure.findings import findings
+from recipes.measure.findings import alone, findings
 from recipes.measure.predictor import BULK_BATCH, Predictor
 from recipes.measure.quality import paired_interval, verdict
 from recipes.measure.report import Report, Row
@@ -54,6 +54,9 @@ def compare(
         )
         for row in scored
     )
+    found = alone(original.task, rows, first)
+    if others:
+        found = findings(original.task, rows, others[-1], first, show_changed, 0.01 if max_drop is None else max_drop)
     last, judged = table[-1], None
     if max_drop is not None and last.change is not None and last.interval is not None:
         judged = verdict(last.change, last.interval, max_drop)
@@ -72,9 +75,7 @@ def compare(
         verdict=judged,
         notes=tuple(notes_on(table, original, rows, first, max_drop if judged else None)),
         task=original.task.name,
-        **findings(original.task, rows, others[-1], first, show_changed, 0.01 if max_drop is None else max_drop)
-        if others
-        else {},
+        **found,
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from recipes.measure.report import Report
 from recipes.models import Model, heads
 from recipes.models.sources import find_file
 from recipes.tasks import Metric, QuestionAnswering, TokenClassification
+from recipes.tasks.names import borrowed_names
 
 
 def evaluate(
@@ -65,17 +67,25 @@ def evaluate(
     check_requests(threshold, show_changed)
     require_seed(seed)
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
+    if show_changed and baseline is None:
+        raise InputError("show_changed lists the rows on which two models differ. Pass a baseline too.")
     task = heads.task_name(task)
     columns = {"text": text, "text_pair": text_pair, "label": label}
     layout = {"delimiter": delimiter, "decimal": decimal, "header": header, "quoting": quoting, "sheet": sheet}
-    (splits,) = load_alike([data], encoding=encoding, **columns, **layout)
-    rows = splits.get("validation", splits.get("train"))
+    read = partial(load_alike, [data], encoding=encoding, **columns, **layout)
+    (splits,) = read()
     given = {"model": model} if baseline is None else {"model": model, "baseline": baseline}
     opened = _open_all(given, base_model, task=task, tokenizer=tokenizer, threads=threads, trust_code=trust_code)
+    if task == "multi-label" or (task is None and heads.is_multi_label(opened["model"].config)):
+        (splits,) = read(multi_label=True)
+    rows = splits.get("validation", splits.get("train"))
 
     variants: dict[str, Predictor] = {}
     for (role, one), other in zip(opened.items(), reversed(opened.values()), strict=True):
-        found = one.predictor(rows, task, max_length, one.names_from(other) if label_names is None else label_names)
+        borrows = label_names is None and one.head in (heads.SEQUENCE, heads.TOKEN)
+        found = one.predictor(
+            rows, task, max_length, borrowed_names(one.config, other.config) if borrows else label_names
+        )
         variants = {role: replace(found, task=as_requested(found.task, metric, threshold)), **variants}
         max_length = found.max_length
         if found.task.name in ("multi-label", "reranking") and other.head == heads.SEQUENCE:

@@ -63,6 +63,12 @@ def findings(
     return found
 
 
+def alone(task: Task, rows: datasets.Dataset, outputs: np.ndarray) -> dict[str, Any]:
+    """The fields that need no second model. Before and after are the same."""
+    asked = isinstance(task, ClassTask) and task.threshold is not None
+    return {"threshold": findings(task, rows, outputs, outputs, 0, 0)["threshold"]} if asked else {}
+
+
 def _text(row: dict[str, Any]) -> str:
     text = row["text"] if isinstance(row["text"], str) else " ".join(row["text"])
     return _short(f"{text} / {row['text_pair']}" if isinstance(row.get("text_pair"), str) else text)

@@ -18,10 +18,10 @@ from recipes.measure.backends import Backend, OnnxBackend, PooledBackend, TorchB
 from recipes.measure.predictor import Predictor
 from recipes.models import Model, heads, load_checkpoint
 from recipes.models.embedder import OUTPUT, EmbedderSettings
+from recipes.models.sentence import fit_tokenizer
 from recipes.models.sources import load_config
-from recipes.models.tokenization import load_tokenizer
+from recipes.models.tokenization import load_tokenizer, token_limit
 from recipes.tasks import find_task
-from recipes.tasks.names import model_classes, numbered
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,6 @@ class Opened:
         return Predictor(
             self.backend, self.tokenizer, found, found.token_limit(self.config, self.tokenizer, max_length)
         )
-
-    def names_from(self, other: Opened) -> list[str] | None:
-        """The other's names for its classes, if this one has as many and no names for them."""
-        own, theirs = model_classes(self.config), model_classes(other.config)
-        unnamed = self.head in (heads.SEQUENCE, heads.TOKEN) and all(name.startswith("LABEL_") for name in own)
-        return theirs if unnamed and len(own) == len(theirs) > 1 and not numbered(theirs) else None
 
 
 def open_model(
@@ -107,7 +101,8 @@ def _open_onnx(backend: OnnxBackend, tokenizer: Any, like: Opened | None, trust_
     if head != heads.EMBEDDING:
         return Opened(_name(path), backend, head, config, tokenizer)
     if not hasattr(config, "embedder") and like and like.head == heads.EMBEDDING:
-        config.embedder = like.config.embedder
+        config.embedder = like.config.embedder | {"max_length": token_limit(like.config, like.tokenizer)}
+        fit_tokenizer(tokenizer, config)
     if OUTPUT in backend.outputs:
         return Opened(_name(path), backend, head, config, tokenizer)
     pooled = PooledBackend(backend, EmbedderSettings.of(config))

@@ -28,7 +28,7 @@ def paired_interval(task: Task, outputs: np.ndarray, original: np.ndarray, label
     for _ in range(RESAMPLES):
         rows = rng.integers(len(predictions), size=len(predictions))
         changes.append(after(rows) - before(rows))
-    low, high = np.percentile(changes, [2.5, 97.5])
+    low, high = np.percentile([change for change in changes if not np.isnan(change)] or [-1, 1], [2.5, 97.5])
     return float(low), float(high)
 
 

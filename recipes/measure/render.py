@@ -118,14 +118,12 @@ def _findings(report: Report) -> Iterator[str]:
     if shift := report.probability_shift:
         yield f"A row's probabilities moved by {shift['mean']:.4f} on average, and by {shift['largest']:.4f} at most."
     if sure := report.threshold:
-        (coverage, precision), (coverage_after, precision_after) = (
-            ["undefined" if share is None else f"{share:.1%}" for share in sure[side].values()]
-            for side in ("before", "after")
+        sides = [sure[side] for side in ("before", "after")[: len(report.rows)]]
+        coverage, precision = (
+            " and then ".join("undefined" if side[key] is None else f"{side[key]:.1%}" for side in sides)
+            for key in ("coverage", "precision")
         )
-        yield (
-            f"At a probability of {sure['value']:g} or more, coverage goes from {coverage} to {coverage_after}, and "
-            f"precision from {precision} to {precision_after}."
-        )
+        yield f"At a probability of {sure['value']:g} or more, coverage is {coverage}; precision is {precision}."
     if found := report.retrieval:
         scores = (
             f"ndcg@10 is {found['old_index']:.4f} with the old document vectors and {found['new_index']:.4f} with new"

@@ -78,6 +78,10 @@ def saved_to_answer(config: Any) -> bool:
     return saved_head(config) == ANSWER
 
 
+def is_multi_label(config: Any) -> bool:
+    return getattr(config, "problem_type", None) == MULTI_LABEL
+
+
 def require_head(head: str | None, task: str | None) -> None:
     if task is not None and TASK_HEADS[task] != head:
         raise InputError(f"task={task!r} doesn't fit a model with no {TASK_HEADS[task]} head. Leave task out.")
@@ -111,7 +115,7 @@ def cross_encoder(config: Any) -> dict[str, str] | None:
 
 def settings_for(task: str | None, config: Any) -> dict[str, Any]:
     """What the config must say for this task to be found again from the files that ``compress`` writes."""
-    several = getattr(config, "problem_type", None) == MULTI_LABEL
+    several = is_multi_label(config)
     if task in ("multi-label", "classification") and several != (task == "multi-label"):
         return {"problem_type": None if several else MULTI_LABEL}
     if task == "reranking" and cross_encoder(config) is None:

@@ -79,15 +79,11 @@ def _steps(source: str, modules: list[dict[str, str]]) -> tuple[EmbedderSettings
         raise _unsupported(source, f"the pooling {json.dumps(modes)}")
     own, saved = _part(source, modules[0], "sentence_bert_config.json", {}), read_json(source, _SETTINGS) or {}
     prompts, default = saved.get("prompts") or {}, _default_prompt(saved)
-    settings = EmbedderSettings(
-        modes,
-        [kind.lower() for kind in kinds[2:] if kind != "Dropout"],
-        saved.get("truncate_dim"),
-        saved.get("similarity_fn_name") or "cosine",
-        prompts.get("query") or default,
-        next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), default),
-        default,
-    )
+    sides = [prompts.get(side) or "" for side in ("query", "document")]
+    query, document = sides if any(sides) else (default, default)  # with neither, the user calls plain encode
+    steps = [kind.lower() for kind in kinds[2:] if kind != "Dropout"]
+    similarity = saved.get("similarity_fn_name") or "cosine"
+    settings = EmbedderSettings(modes, steps, saved.get("truncate_dim"), similarity, query, document, default)
     if not pooling.get("include_prompt", True) and (settings.query_prompt or settings.document_prompt):
         raise _unsupported(source, "a pooling that leaves out the prompt")
     dense = [_dense(source, module) for module, kind in zip(modules, kinds, strict=True) if kind == "Dense"]

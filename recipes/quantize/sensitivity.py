@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recipes.models.embedder import OUTPUT
-from recipes.models.heads import MULTI_LABEL
+from recipes.models.heads import is_multi_label
 from recipes.quantize.observing import observing
 from recipes.tensor import Int8Plan, quantize_affine, quantize_symmetric
 
@@ -41,7 +41,7 @@ def layer_sensitivity(model: Any, plan: Int8Plan, batches: Iterable[Mapping[str,
         for batch in batches:
             seen.clear()
             outputs = model(**{name: torch.as_tensor(ids) for name, ids in batch.items()}, return_dict=True)
-            lead = _decisive(outputs, getattr(model.config, "problem_type", None) == MULTI_LABEL, seed=count)
+            lead = _decisive(outputs, is_multi_label(model.config), seed=count)
             gradients = torch.autograd.grad(lead, [nudge for _, nudge, _ in seen], materialize_grads=True)
             for (name, _, error), gradient in zip(seen, gradients, strict=True):
                 squares[name] += float((gradient * error).sum()) ** 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -45,6 +46,7 @@ class Task(ABC):
     usual_length: ClassVar[int | None] = None  # tokens in one input, for a task that doesn't take all it can get
     by_query: ClassVar[bool] = False  # whether rows with the same text belong together
     tuning_rows: ClassVar[int] = 512  # enough to steer by
+    margin: ClassVar[float] = 1  # the share of a drop against labels that ``distance`` may take
     leeway: ClassVar[float] = 1  # how many times the allowed ``distance`` may be harmless, if labels show that it is
 
     metrics: tuple[str, ...]  # the first is the main one
@@ -138,11 +140,18 @@ class Task(ABC):
         return {self.metrics[0]: own} | self._scores(self.metrics[1:], outputs, labels)
 
     def scorer(self, outputs: np.ndarray, labels: Any) -> Callable[[np.ndarray], float]:
-        """A function from row numbers to the main metric on those rows, quick enough for a bootstrap."""
+        """A function from row numbers to the main metric on those rows, quick enough for a bootstrap; or to NaN."""
         if self.own_metric is None:
             return self._scorer(outputs, labels)
         references, predictions = self.compared(outputs, labels)
-        return lambda rows: self._own_score(references[rows], predictions[rows])
+
+        def on(rows: np.ndarray) -> float:
+            try:
+                return self._own_score(references[rows], predictions[rows])
+            except InputError:  # a draw may lack the class that it is about
+                return math.nan
+
+        return on
 
     def distance(self, outputs: np.ndarray, original: np.ndarray) -> float:
         """The loss in the main metric if the original were always right. Searches steer by it; it needs no labels."""
@@ -150,7 +159,10 @@ class Task(ABC):
             return 1.0
         reference = self.reference(None, original)
         rows = np.arange(len(self.compared(original, reference)[0]))
-        return self.scorer(original, reference)(rows) - self.scorer(outputs, reference)(rows)
+        loss = self.scorer(original, reference)(rows) - self.scorer(outputs, reference)(rows)
+        if math.isnan(loss) and self.own_metric is not None:
+            return replace(self, metrics=self.metrics[1:], own_metric=None).distance(outputs, original)
+        return loss
 
     # What a report can say beyond the scores
 
@@ -184,7 +196,8 @@ class Task(ABC):
         assert self.own_metric is not None
         fix = "It is called as metric(references, predictions), and must return one number, higher for better."
         try:
-            value = float(self.own_metric(references, predictions))
+            with warnings.catch_warnings(action="ignore"):  # it is called thousands of times
+                value = float(self.own_metric(references, predictions))
         except Exception as error:  # the user's function may raise anything
             raise InputError(f"The metric {self.metrics[0]} failed ({first_line(error)}). {fix}") from error
         if not math.isfinite(value):

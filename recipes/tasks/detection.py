@@ -59,6 +59,8 @@ def find_task(
         raise InputError(
             "The data's labels are answers to questions, but the model has no question-answering head. "
             "Use a ForQuestionAnswering checkpoint, such as distilbert/distilbert-base-cased-distilled-squad."
+            + " If this one ranks passages, pass task='reranking'."
+            * (config.num_labels == 1)
         )
     if name == "multi-label":
         return MultiLabel.of(config, rows, chosen, label_names)

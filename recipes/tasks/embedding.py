@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 from sklearn.metrics import pairwise
+from sklearn.preprocessing import normalize
 
 from recipes.data import sample_queries
 from recipes.data.squad import has_answers
@@ -128,11 +129,19 @@ class Embedding(RankingTask):
         return mean(RANKING["ndcg@10"](*self._gains(queries, reference, index)))
 
     def distance(self, outputs: np.ndarray, original: np.ndarray) -> float:
-        """At least half the squared error of a vector over its squared length: one minus the cosine, at length 1."""
+        """At least half the vectors' squared error over their variance: 1 - cosine, for unit vectors about the origin.
+
+        Some models put every text in one narrow cone, and there a tiny angle is enough to change a ranking.
+        """
         if self._broken(outputs):
             return 1.0
         after, before = (np.concatenate([each["query"], each["document"]]) for each in (outputs, original))
-        moved = np.square(after - before).sum() / max(2 * float(np.square(before).sum()), 1e-12)
+        if self.settings.similarity == "cosine":
+            after, before = normalize(after), normalize(before)
+        variance = max(
+            float(np.square(before - before.mean(axis=0)).sum()), 1e-4 * float(np.square(before).sum()), 1e-12
+        )
+        moved = np.square(after - before).sum() / variance / 2
         searching = replace(self, metrics=("ndcg@10",)) if self.metrics[0] == "spearmanr" else self
         return max(RankingTask.distance(searching, outputs, original), float(moved))
 

@@ -90,7 +90,8 @@ def label_lists(rows: datasets.Dataset, classes: Sequence[str] = ()) -> list[lis
     def listed(cell: Any) -> list[Any]:
         if isinstance(cell, str) and plain(cell) not in known:
             mark = next((mark for mark in "|;" if mark in cell), ",")
-            return [part.strip() for part in cell.split(mark) if part.strip()]
+            parts = [part.strip() for part in cell.split(mark) if part.strip()]
+            return [int(part) if classes and part.isdecimal() and part not in known else part for part in parts]
         return cell if isinstance(cell, list) else [cell]
 
     return list(map(listed, rows.select_columns("label")[:]["label"]))

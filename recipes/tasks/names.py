@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from recipes.errors import InputError
@@ -16,11 +16,28 @@ def model_classes(config: Any, label_names: Sequence[str] | None = None) -> list
     """The name of each column of the model's logits."""
     if label_names is None:
         return [str(config.id2label[i]) for i in range(config.num_labels)]
+    if isinstance(label_names, Mapping):  # as id2label is
+        by_number = {str(number): name for number, name in label_names.items()}
+        label_names = [by_number[str(i)] for i in range(len(by_number)) if str(i) in by_number]
     if isinstance(label_names, str) or not len(label_names) == len(set(map(plain, label_names))) == config.num_labels:
         raise InputError(
             f"label_names={label_names!r} doesn't fit; list {config.num_labels} different, separate names."
         )
     return list(map(str, label_names))
+
+
+def renaming(config: Any, label_names: Sequence[str]) -> dict[str, Any]:
+    """The settings that give a config these names. The old ones are kept, to know the original by."""
+    names = model_classes(config, label_names)
+    numbers = {name: i for i, name in enumerate(names)}
+    return {"id2label": dict(enumerate(names)), "label2id": numbers, "renamed_from": model_classes(config)}
+
+
+def borrowed_names(config: Any, other: Any) -> list[str] | None:
+    """The other model's classes, if it is this one renamed, or if this one has as many and no names for them."""
+    own, theirs = model_classes(config), model_classes(other)
+    unnamed = all(name.startswith("LABEL_") for name in own) and len(own) == len(theirs) > 1 and not numbered(theirs)
+    return theirs if unnamed or getattr(other, "renamed_from", None) == own else None
 
 
 def plain(name: str) -> str:
@@ -45,6 +62,11 @@ def position(name: str, classes: Sequence[str]) -> int:
     for spelling in (plain(name), plain(name).removesuffix(".")):
         if spelling in known:
             return known.index(spelling)
+    if numbered(classes):
+        raise InputError(
+            f"The data has the class {name!r}, but the model's {len(classes)} classes have only numbers. Pass "
+            "label_names with the data's name for each, in the model's order. The report checks that order."
+        )
     listed = list(classes) if len(classes) <= 12 else f"{list(classes[:12])} and {len(classes) - 12} more"
     raise InputError(
         f"The data has the class {name!r}, but the model's are {listed}. If it was trained on this task, "

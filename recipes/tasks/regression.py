@@ -20,6 +20,8 @@ from recipes.tasks.names import RETRAIN
 class Regression(Task):
     name: ClassVar[str] = "regression"
     kind: ClassVar[str] = "a regressor"
+    # The correlation with the original falls with the square of an error, and that with labels may fall faster.
+    margin: ClassVar[float] = 1 / 3
 
     cross: CrossEncoding = field(default_factory=CrossEncoding)
 

@@ -16,7 +16,7 @@ import datasets
 import numpy as np
 
 from recipes.errors import InputError
-from recipes.tasks.base import checked_metrics
+from recipes.tasks.base import Change, checked_metrics
 from recipes.tasks.entities import OUTSIDE, find_entities, same_type, split_tag, standard_tags
 from recipes.tasks.multi_label import listed_classes
 from recipes.tasks.names import RETRAIN, model_classes, numbered
@@ -201,9 +201,17 @@ class TokenClassification(WindowedTask):
     def _broken(self, outputs: np.ndarray) -> bool:
         return False
 
-    def _shown(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
-        found = map(self.entities, rows[:]["text"], outputs.tolist())
-        return [", ".join(f"{text} ({kind})" for kind, text in entities) or "none" for entities in found]
+    def changes(self, rows: datasets.Dataset, outputs: np.ndarray, original: np.ndarray) -> list[Change]:
+        """With only the entities that differ."""
+        found, texts = [], rows[:]["text"]
+        for row in np.flatnonzero(outputs != original).tolist():
+            before, after = (Counter(self.entities(texts[row], str(each[row]))) for each in (original, outputs))
+            lost, gained = (
+                ", ".join(f"{text} ({kind})" for kind, text in odd) for odd in (before - after, after - before)
+            )
+            if lost or gained:
+                found.append((row, lost or "none", gained or "none"))
+        return found
 
 
 def words_of(text: str | list[str]) -> tuple[str, list[tuple[int, int]]]:
