@@ -120,6 +120,8 @@ def test_stars_are_matched_to_the_classes_that_name_them():
     config = transformers.BertConfig(id2label={0: "1 star", 1: "2 stars", 2: "3 stars"})
     rows = recipes.load_data([{"text": "a", "label": stars} for stars in (3, 1)])["train"]
     assert find_task(config, rows).labels(rows).tolist() == [2, 0]
+    places = recipes.load_data([{"text": "a", "label": place} for place in (0, 1, 2)])["train"]
+    assert find_task(config, places).labels(places.select([1, 2])).tolist() == [1, 2]
 
 
 def test_doubts_and_a_fallback_are_announced_before_the_long_work(model, tokenizer, tmp_path, monkeypatch, capsys):

@@ -79,6 +79,8 @@ def test_no_query_is_on_both_sides(rows):
     assert len(tuning) + len(held_out) == len(rows) and not {*tuning[:]["text"]} & {*held_out[:]["text"]}
 
 
-def test_single_texts_are_refused(plain):
+def test_single_texts_and_labels_that_are_all_zero_are_refused(plain):
+    with pytest.raises(recipes.InputError, match="No text is relevant"):
+        recipes.evaluate(plain, [("query", "passage", 0)], task="reranking")
     with pytest.raises(recipes.InputError, match="needs pairs of a query and a passage"):
         recipes.evaluate(plain, "sample", task="reranking")

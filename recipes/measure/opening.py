@@ -87,17 +87,7 @@ def _open_onnx(backend: OnnxBackend, tokenizer: Any, like: Opened | None, trust_
     config = _config_of(path, backend, like, trust_code)
     heads.require_classifier(str(path), config, config.architectures or [])
     tokenizer = load_tokenizer(_tokenizer_for(path, tokenizer, like), trust_code)
-    head = heads.saved_head(config) or (like.head if like else heads.SEQUENCE)
-    if "start_logits" in backend.outputs:
-        head = heads.ANSWER
-    elif "logits" in backend.outputs:
-        head = (
-            heads.TOKEN
-            if len(backend.session.get_outputs()[backend.outputs.index("logits")].shape) == 3
-            else heads.SEQUENCE
-        )
-    elif {OUTPUT, *PooledBackend.READS}.intersection(backend.outputs):
-        head = heads.EMBEDDING
+    head = _onnx_head(backend, heads.saved_head(config), like)
     if head != heads.EMBEDDING:
         return Opened(_name(path), backend, head, config, tokenizer)
     if not hasattr(config, "embedder") and like and like.head == heads.EMBEDDING:
@@ -108,6 +98,18 @@ def _open_onnx(backend: OnnxBackend, tokenizer: Any, like: Opened | None, trust_
     pooled = PooledBackend(backend, EmbedderSettings.of(config))
     note = f"{path.name} gives a vector for each token, which were pooled by {' and '.join(pooled.settings.pooling)}."
     return Opened(_name(path), pooled, head, config, tokenizer, (note,))
+
+
+def _onnx_head(backend: OnnxBackend, saved: str | None, like: Opened | None) -> str:
+    """Outputs with transformers' names say what the file is; failing those, its config or the other model does."""
+    ranks = {output.name: len(output.shape) for output in backend.session.get_outputs()}
+    if "start_logits" in ranks:
+        return heads.ANSWER
+    if ranks.get("logits"):
+        return heads.TOKEN if ranks["logits"] == 3 else heads.SEQUENCE
+    if OUTPUT in ranks or (saved is None and backend.outputs[0] in PooledBackend.READS):
+        return heads.EMBEDDING
+    return saved or (like.head if like else heads.SEQUENCE)
 
 
 def _tokenizer_for(path: Path, tokenizer: Any, like: Opened | None) -> Any:

@@ -70,7 +70,8 @@ def export_onnx(
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise InputError(f"model is a {type(model).__name__}. Load it with transformers, or use recipes.compress.")
     model, notes = plain_model(model, task_name(task))
-    check_task_name(task, model.config, head=head_of(model))
+    any_head = task_name(task) in ("classification", "regression")  # these two are checked by the number of outputs
+    check_task_name(task, model.config, head=None if any_head else head_of(model))
     batch_invariant = head_of(model) == EMBEDDING if batch_invariant is None else batch_invariant
     for note in notes:
         progress.notice(note)

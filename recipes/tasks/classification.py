@@ -22,6 +22,8 @@ class Classification(ClassTask):
     name: ClassVar[str] = "classification"
     kind: ClassVar[str] = "a classifier"
 
+    numbers: tuple[int, ...] = ()  # each class's whole-number label, if that is in its name and is not its place
+
     @classmethod
     def of(
         cls, config: Any, rows: datasets.Dataset, metrics: tuple[str, ...], label_names: Sequence[str] | None = None
@@ -38,7 +40,7 @@ class Classification(ClassTask):
         classes = _data_classes(label, own)
         columns, notes = match(classes, own)
         metrics = metrics or ("accuracy", "f1" if len(own) == 2 else "f1_macro")
-        task = cls(metrics, tuple(notes), tuple(classes), tuple(columns))
+        task = cls(metrics, tuple(notes), tuple(classes), tuple(columns), _named_numbers(rows, classes))
         checked_metrics(metrics, task.metric_choices())
         task.labels(rows)  # so that a stray label is refused now
         return task
@@ -62,7 +64,7 @@ class Classification(ClassTask):
         if isinstance(values[0], str):
             positions = {value: position(value, self.classes) for value in dict.fromkeys(values)}
             return np.array([positions[value] for value in values])
-        numbers = self._numbers(rows)
+        numbers = {number: i for i, number in enumerate(self.numbers or range(len(self.classes)))}
         if stray := [row for row, value in enumerate(values) if value not in numbers]:
             raise InputError(
                 f"Row {stray[0]} has the label {values[stray[0]]}, but the model's classes are {min(numbers)} to "
@@ -76,13 +78,6 @@ class Classification(ClassTask):
         moved = np.abs(softmax(outputs, axis=1) - softmax(original, axis=1)).sum(axis=1).mean() / 2
         return max(super().distance(outputs, original), float(np.nan_to_num(moved)))
 
-    def _numbers(self, rows: datasets.Dataset) -> dict[int, int]:
-        """The class of each whole-number label: the one named with that number, or else the one in that place."""
-        named = None if isinstance(rows.features["label"], datasets.ClassLabel) else numbers_in(self.classes)
-        if named and set(rows.select_columns("label")[:]["label"]) <= set(named):
-            return {number: i for i, number in enumerate(named)}
-        return {i: i for i in range(len(self.classes))}
-
     def _near_chance(self, right: np.ndarray, found: np.ndarray, name: str) -> str | None:
         if (right & found).sum() / len(right) <= (commonest := right.mean(axis=0).max()) < 1:
             return f"{name} is near chance: no better than always guessing the commonest class ({commonest:.1%})."
@@ -91,7 +86,7 @@ class Classification(ClassTask):
     def _as_in(self, rows: datasets.Dataset, index: int) -> str:
         label = rows.features["label"]
         named = isinstance(label, datasets.ClassLabel) or "string" in label.dtype
-        return self.classes[index] if named else str(list(self._numbers(rows))[index])
+        return self.classes[index] if named else str(self.numbers[index] if self.numbers else index)
 
 
 def _data_classes(label: Any, own: list[str]) -> list[str]:
@@ -101,3 +96,11 @@ def _data_classes(label: Any, own: list[str]) -> list[str]:
     if numbered(own):
         return [str(i) for i in range(len(own))]
     return sorted(own, key=plain) if "string" in getattr(label, "dtype", "string") else own
+
+
+def _named_numbers(rows: datasets.Dataset, classes: list[str]) -> tuple[int, ...]:
+    """The numbers in the classes' names, if every label is one of them."""
+    numbers, label = numbers_in(classes), rows.features.get("label")
+    if not numbers or label is None or isinstance(label, datasets.ClassLabel):
+        return ()
+    return tuple(numbers) if set(rows.select_columns("label")[:]["label"]) <= set(numbers) else ()

@@ -23,7 +23,16 @@ from recipes.errors import InputError
 from recipes.models.embedder import OUTPUT, EmbedderSettings
 from recipes.tasks.base import Change, Task, checked_metrics
 from recipes.tasks.metrics import metric_value
-from recipes.tasks.relevance import RANKING, RankingTask, as_gains, mean, pair_gains, ranked_gains, top
+from recipes.tasks.relevance import (
+    RANKING,
+    RankingTask,
+    as_gains,
+    mean,
+    pair_gains,
+    ranked_gains,
+    require_relevant,
+    top,
+)
 
 MOST_ROWS = 20_000  # every query meets every document, so the work grows with the square
 _CHUNK = 512
@@ -69,6 +78,7 @@ class Embedding(RankingTask):
         if task.settings.similarity not in _SIMILARITIES:
             raise InputError(f"The model's similarity is {task.settings.similarity}. Use one of {list(_SIMILARITIES)}.")
         labels = task.labels(rows)
+        require_relevant(labels if pairs or labels is None else np.bincount(labels) > 1)
         graded = pairs and labels is not None and len(set(labels)) > 2
         metrics = metrics or (("ndcg@10", "spearmanr") if graded else ("ndcg@10",))
         return replace(task, metrics=checked_metrics(metrics, [*RANKING, *["spearmanr"] * graded]))
@@ -106,10 +116,7 @@ class Embedding(RankingTask):
     def labels(self, rows: datasets.Dataset) -> np.ndarray | None:
         if self.pairs or "label" not in rows.features:
             return pair_gains(rows)
-        classes = pd.factorize(pd.Series(rows.select_columns("label")[:]["label"]).astype(str))[0]
-        if len(rows) > 1 and np.bincount(classes).max() < 2:
-            raise InputError("No two texts have the same label, so none is relevant to another. Remove that column.")
-        return classes
+        return pd.factorize(pd.Series(rows.select_columns("label")[:]["label"]).astype(str))[0]
 
     def reference(self, labels: Any, original: np.ndarray) -> Judged:
         return Judged(original, labels)

@@ -82,11 +82,12 @@ def pair_gains(rows: datasets.Dataset) -> np.ndarray | None:
     if isinstance(values[0], str):
         gains = {value: _gain(value) for value in set(values)}
         values = [gains[value] for value in values]
-    if max(values) <= 0:
-        raise InputError(
-            "No pair has a label above 0, so nothing is relevant. Mend the labels, or remove their column."
-        )
     return np.maximum(np.array(values, float), 0)
+
+
+def require_relevant(gains: np.ndarray | None) -> None:
+    if gains is not None and not gains.any():
+        raise InputError("No text is relevant to another by these labels. Mend them, or pass label=False.")
 
 
 def _gain(label: str) -> float:

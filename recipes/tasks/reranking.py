@@ -16,7 +16,7 @@ from recipes.data.squad import has_answers
 from recipes.errors import InputError
 from recipes.tasks.base import checked_metrics
 from recipes.tasks.cross_encoder import CrossEncoding
-from recipes.tasks.relevance import RANKING, TOP, RankingTask, as_gains, pair_gains, ranked_gains, top
+from recipes.tasks.relevance import RANKING, TOP, RankingTask, as_gains, pair_gains, ranked_gains, require_relevant, top
 from recipes.tasks.windows import WindowedTask
 
 _MOST_PASSAGES = 5000  # that further candidates are chosen among
@@ -41,7 +41,7 @@ class Reranking(WindowedTask, RankingTask):
             )
         notes, adds = ["Each row is one query with all of its passages."], False
         if not _grouped(rows):
-            gains = pair_gains(rows)
+            require_relevant(gains := pair_gains(rows))
             adds = not repeats_queries(rows) or (gains is not None and gains.min() == gains.max())
         if adds:
             notes.append(f"Queries had no wrong passages, so the {TOP - 1} most like each by TF-IDF were added.")
