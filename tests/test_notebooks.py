@@ -13,6 +13,8 @@ import papermill
 import pytest
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
+from serving import served
 
 import recipes
 from recipes import Report
@@ -23,6 +25,18 @@ from recipes.tensor.dynamic import with_float_layers
 FOLDER = Path(__file__).parents[1] / "notebooks"
 LESSONS = sorted(FOLDER.glob("[0-9][0-9]_*.ipynb"))
 BENCHMARKS = sorted(FOLDER.glob("benchmarks/*.ipynb"))
+
+
+def check_00(out):
+    report = Report.load(out / "compressed")
+    assert (report.data, report.eval_rows, report.verdict) == ("reviews.csv", 250, "met")
+    assert report["int8"].metrics["accuracy"] > 0.9 and report["int8"].bytes < 0.3 * report["original"].bytes
+    assert "Dropped 1 row with no label" in " ".join(report.notes)
+    embedder = Report.load(out.parent / "out" / "my-embedder")
+    assert (embedder.verdict, embedder.writer, embedder.reindex) == ("met", "direct", False)
+    texts = ["Who keeps bees?", "Omar keeps bees, and Ada grows figs. " * 40]
+    expected = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").encode(texts)
+    assert (served(out.parent / "out" / "my-embedder")["encode"](texts) * expected).sum(axis=1).min() > 0.995
 
 
 def check_01(out):
@@ -121,6 +135,7 @@ def made(parameters, tmp_path):
 # For each lesson: papermill's parameters, the check on what that run recorded, and nbval's parameters.
 # The two runs take different paths through the notebook where it has any.
 RUNS = {
+    "00_your_own_model": ({"model_name": tuned}, check_00, {"model_name": SMALL, "task": "embedding", "eval_rows": 40}),
     "01_onnx_runtime_int8": (
         {"eval_rows": 100, "timing_seconds": 1},
         check_01,
