@@ -123,7 +123,7 @@ def _tokenizer_for(path: Path, tokenizer: Any, like: Opened | None) -> Any:
 
 
 def _name(path: Path) -> str:
-    return f"{path.resolve().parent.name}/{path.name}"
+    return f"{Path(os.path.abspath(path)).parent.name}/{path.name}"
 
 
 def _config_of(path: Path, backend: OnnxBackend, like: Opened | None, trust_code: bool) -> Any:

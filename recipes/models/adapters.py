@@ -81,11 +81,11 @@ class Adapter:
 
 
 def find_adapter(source: str, base_model: str | os.PathLike[str] | None) -> Adapter | None:
-    settings = read_json(source, "adapter_config.json")
-    if settings is None:
+    if not find_file(source, "adapter_config.json", first=True):
         if base_model is not None:
             raise InputError(f"base_model is for an adapter, and {source} has no adapter_config.json. Leave it out.")
         return None
+    settings = read_json(source, "adapter_config.json")
     base = base_model or settings.get("base_model_name_or_path")
     if not isinstance(base, str | os.PathLike) or not base:
         raise InputError(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import are_progress_bars_disabled
 from huggingface_hub.utils import logging as hub_logging
 
@@ -20,14 +21,23 @@ from recipes.errors import InputError, first_line
 TRANSFORMERS_5 = not transformers.__version__.startswith("4.")  # the INC environment has 4.45
 
 
-def find_file(source: str, name: str) -> Path | None:
-    """A file of this folder or hub repository, if it has one. A source that can't be reached fails on its config."""
+def find_file(source: str, name: str, *, first: bool = False) -> Path | None:
+    """A file of this folder or hub repository, if it has one and can be reached.
+
+    With ``first``, a model that is neither reached nor cached is an error, so that the network is waited for only once.
+    """
     if Path(source).exists():
         return Path(source, name) if Path(source, name).is_file() else None
     try:
         with loading(source, "config"):
-            return Path(str(transformers.utils.cached_file(source, name)))
-    except InputError:
+            cached = try_to_load_from_cache(source, name)
+            if cached is None or (first and isinstance(cached, str)):  # the first request finds the latest revision
+                cached = hf_hub_download(source, name)
+            return Path(cached) if isinstance(cached, str) else None  # the cache also knows what is absent
+    except InputError as error:
+        unreached = isinstance(error.__cause__, hub_errors.LocalEntryNotFoundError)
+        if first and unreached and not isinstance(try_to_load_from_cache(source, "config.json"), str):
+            raise
         return None
 
 
