@@ -81,10 +81,14 @@ class EmptyHub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
-def compress_from(port, tmp_path):
+def run_against(port, tmp_path, *arguments):
     settings = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
-    command = [sys.executable, "-m", "recipes", "compress", "no/such-model", "--data", "sample", "--out", "out"]
-    done = subprocess.run(command, env=os.environ | settings, cwd=tmp_path, capture_output=True, text=True)
+    command = [sys.executable, "-m", "recipes", *arguments, "--data", "sample"]
+    return subprocess.run(command, env=os.environ | settings, cwd=tmp_path, capture_output=True, text=True)
+
+
+def compress_from(port, tmp_path):
+    done = run_against(port, tmp_path, "compress", "no/such-model", "--out", "out")
     assert done.returncode == 2 and not (tmp_path / "out").exists()
     (message,) = done.stderr.splitlines()
     return message
@@ -98,6 +102,31 @@ def test_an_unknown_model_gets_one_message(tmp_path):
             assert "Check the spelling" in compress_from(hub.server_port, tmp_path)
         finally:
             hub.shutdown()
+
+
+@pytest.mark.slow
+def test_a_first_download_works_from_a_mirror_whose_404s_are_plain(trained, tmp_path):
+    class Mirror(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = trained / self.path.rpartition("/")[2]
+            content = path.read_bytes() if path.is_file() else b""
+            self.send_response(200 if content else 404)
+            self.send_header("Content-Length", str(len(content)))
+            if content:
+                self.send_header("ETag", f'"{path.name}"')
+                self.send_header("X-Repo-Commit", "0" * 40)
+            self.end_headers()
+            self.wfile.write(content if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Mirror) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        try:
+            done = run_against(hub.server_port, tmp_path, "evaluate", "some/model")
+        finally:
+            hub.shutdown()
+    assert done.returncode == 0 and "some/model on sample" in done.stdout, done.stderr
 
 
 @pytest.mark.slow

@@ -35,7 +35,9 @@ def find_file(source: str, name: str, *, first: bool = False) -> Path | None:
                 cached = hf_hub_download(source, name)
             return Path(cached) if isinstance(cached, str) else None  # the cache also knows what is absent
     except InputError as error:
-        unreached = isinstance(error.__cause__, hub_errors.LocalEntryNotFoundError)
+        # A mirror's plain 404 for a file that the model lacks arrives as the same error, but is an answer.
+        answered = any(isinstance(cause, hub_errors.HfHubHTTPError) for cause in _causes(error))
+        unreached = isinstance(error.__cause__, hub_errors.LocalEntryNotFoundError) and not answered
         if first and unreached and not isinstance(try_to_load_from_cache(source, "config.json"), str):
             raise
         return None
@@ -132,10 +134,14 @@ def loading(source: str, part: str) -> Iterator[None]:
         hub_logging.set_verbosity(level)
 
 
-def _why(source: str, part: str, error: Exception) -> str:
-    causes: list[BaseException] = [error]
+def _causes(error: BaseException) -> list[BaseException]:
+    causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
+    return causes
+
+
+def _why(source: str, part: str, error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return f"{source} needs its own Python code, which is never run unasked. If you trust it, pass trust_code=True."
     if part == "weights" and Path(source, "model.onnx").is_file():
@@ -143,7 +149,7 @@ def _why(source: str, part: str, error: Exception) -> str:
     if Path(source).is_dir():
         return f"Can't load the {part} in {source} ({first_line(error)}). Write it again with save_pretrained."
     refused = hub_errors.HfHubHTTPError | hub_errors.HFValidationError
-    if any(isinstance(cause, refused) for cause in causes):
+    if any(isinstance(cause, refused) for cause in _causes(error)):
         return (
             f"{source!r} is not a folder, and the Hugging Face hub did not serve a model of that name. "
             "Check the spelling; for a private model, run `hf auth login`."
