@@ -16,7 +16,7 @@ from recipes import machine, storage
 from recipes.errors import InputError
 from recipes.measure.backends import Backend, OnnxBackend, PooledBackend, TorchBackend
 from recipes.measure.predictor import Predictor
-from recipes.models import Model, heads, load_checkpoint
+from recipes.models import Checkpoint, Model, heads, load_checkpoint
 from recipes.models.embedder import OUTPUT, EmbedderSettings
 from recipes.models.sentence import fit_tokenizer
 from recipes.models.sources import load_config
@@ -53,15 +53,19 @@ def open_model(
     path, threads = model_file(model), threads or machine.usable_cores()
     if path is not None and path.suffix.lower() == ".onnx":
         return _open_onnx(OnnxBackend(path, threads), tokenizer, like, loading.get("trust_code", False))
-    if path is None:
-        checkpoint = load_checkpoint(model, tokenizer, **loading)
-    else:
-        checkpoint = load_checkpoint(storage.load(path), _tokenizer_for(path, tokenizer, like), **loading)
-        checkpoint = replace(checkpoint, name=_name(path), size=path.stat().st_size)
+    checkpoint = open_checkpoint(model, tokenizer, like, **loading)
     network = checkpoint.model
     backend = TorchBackend(network, checkpoint.tokenizer, threads, checkpoint.size)
     head = str(heads.head_of(network))
     return Opened(checkpoint.name, backend, head, network.config, checkpoint.tokenizer, checkpoint.notes)
+
+
+def open_checkpoint(model: Model, tokenizer: Any = None, like: Opened | None = None, **loading: Any) -> Checkpoint:
+    """``load_checkpoint``, for a file of ``recipes.save`` too."""
+    if (path := model_file(model)) is None or path.suffix.lower() == ".onnx":
+        return load_checkpoint(model, tokenizer, **loading)
+    checkpoint = load_checkpoint(storage.load(path), _tokenizer_for(path, tokenizer, like), **loading)
+    return replace(checkpoint, name=_name(path), size=path.stat().st_size)
 
 
 def model_file(model: Model) -> Path | None:

@@ -57,20 +57,25 @@ class Predictor:
 
     def encode(self, batch: Mapping[str, list[Any]]) -> dict[str, np.ndarray]:
         """The back end's inputs for a mapping of columns, such as ``rows[:8]``."""
-        encoded = self._tokens(batch, padding="max_length" if self.pad_to_max else "longest")
+        encoded = self.tokens(batch, padding="max_length" if self.pad_to_max else "longest")
         return {name: np.array(encoded[name], dtype=np.int64) for name in self.backend.inputs}
+
+    def tokens(self, batch: Mapping[str, list[Any]], **options: Any) -> Any:
+        """The task's encoding, as lists with an entry for each text or window. ``options`` go to the tokenizer."""
+        wanted = {"return_attention_mask": True, "return_token_type_ids": "token_type_ids" in self.backend.inputs}
+        return self.task.encode(batch, self.tokenizer, self.max_length, **wanted, **options)
 
     def unpadded(self, rows: datasets.Dataset, count: int) -> Iterator[dict[str, np.ndarray]]:
         """The back end's inputs for a sample of single texts, or of one window from each row that has several."""
         for i, row in enumerate(sample_rows(self.task.texts(rows), count).iter(1)):
-            encoded = self._tokens(row)
+            encoded = self.tokens(row)
             window = i % len(encoded["input_ids"])
             yield {name: np.array([encoded[name][window]], dtype=np.int64) for name in self.backend.inputs}
 
     def __call__(self, batch: Mapping[str, list[Any]]) -> np.ndarray:
         """The task's outputs for one batch. For a classifier, logits in the model's order of classes."""
         if isinstance(self.task, WindowedTask):
-            windows = self._tokens(batch)
+            windows = self.tokens(batch)
             return self.task.join(batch, windows, self._window_logits(windows, max(BULK_BATCH, len(batch["text"]))))
         return self.task.read(self.backend(self.encode(batch)))
 
@@ -105,10 +110,6 @@ class Predictor:
             _, firsts = np.unique(encoded.get("row", range(len(chunk["text"]))), return_index=True)
             lengths += [len(encoded["input_ids"][i]) for i in firsts]
         return np.array(lengths)
-
-    def _tokens(self, batch: Mapping[str, list[Any]], **options: Any) -> Any:
-        wanted = {"return_attention_mask": True, "return_token_type_ids": "token_type_ids" in self.backend.inputs}
-        return self.task.encode(batch, self.tokenizer, self.max_length, **wanted, **options)
 
     def _window_logits(self, windows: Mapping[str, list[Any]], batch_size: int) -> list[np.ndarray]:
         """A row may have any number of windows, so they get batches of their own."""

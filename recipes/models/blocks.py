@@ -47,6 +47,17 @@ class Encoder:
     head: str = SEQUENCE
     embedder: Embedder | None = None
 
+    @property
+    def reads_first(self) -> bool:
+        """Whether the head reads each text's first token alone."""
+        return self.head == SEQUENCE or (self.embedder is not None and list(self.embedder.settings.pooling) == ["cls"])
+
+    @property
+    def first_only_from(self) -> int:
+        """The block from which on no other token is needed: the last with attention. If all are, one past the end."""
+        attending = [index for index, block in enumerate(self.blocks) if block.heads]
+        return attending[-1] if attending and self.reads_first else len(self.blocks)
+
 
 _BERT_BLOCK = attrgetter(
     "attention.self.query",
@@ -85,11 +96,7 @@ def find_encoder(model: Any) -> Encoder | None:
     activation = config.activation if distilled else config.hidden_act
     if activation not in _ACTIVATIONS or getattr(config, "is_decoder", False) or (embedder and not _is_usual(embedder)):
         return None
-    base, embeddings = network.base_model, network.base_model.embeddings
-    if distilled:
-        parts = [_DISTILBERT_BLOCK(layer) for layer in base.transformer.layer]
-    else:
-        parts = [_BERT_BLOCK(layer) for layer in base.encoder.layer]
+    embeddings, parts = network.base_model.embeddings, [block for _, block in network_layers(network)]
     pooler, classifier = _head_layers(network, family, head)
     modules = [*filter(None, (pooler, classifier)), embeddings.word_embeddings, *chain.from_iterable(parts)]
     if not parts or any(type(module) not in (nn.Linear, nn.LayerNorm, nn.Embedding) for module in modules):
@@ -109,6 +116,16 @@ def find_encoder(model: Any) -> Encoder | None:
         head,
         embedder,
     )
+
+
+def network_layers(network: Any) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Each layer of a transformers model, and its parts in the order of ``Block``. None for another family."""
+    base = network.base_model
+    if type(base).__name__.removesuffix("Model") not in _FAMILIES:
+        return []
+    if hasattr(base, "transformer"):
+        return [(layer, _DISTILBERT_BLOCK(layer)) for layer in base.transformer.layer]
+    return [(layer, _BERT_BLOCK(layer)) for layer in base.encoder.layer]
 
 
 def _head_layers(model: Any, family: str, head: str) -> tuple[Any, Any]:

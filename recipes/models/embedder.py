@@ -14,6 +14,7 @@ from torch.nn import functional
 
 OUTPUT = "sentence_embedding"
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")  # the classes that may follow a dense layer
 
 
 @dataclass(frozen=True)

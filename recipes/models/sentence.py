@@ -15,12 +15,11 @@ from tokenizers import normalizers
 from torch import nn
 
 from recipes.errors import InputError
-from recipes.models.embedder import POOLINGS, Embedder, EmbedderSettings
+from recipes.models.embedder import ACTIVATIONS, POOLINGS, Embedder, EmbedderSettings
 from recipes.models.sources import find_file, loading, read_json
 
 _SETTINGS = "config_sentence_transformers.json"
 _OLDER_POOLINGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
-_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
 _ASSUMED = "The model doesn't say how it pools, so its vector is the mean of its tokens', as in sentence-transformers."
 
 
@@ -93,9 +92,9 @@ def _steps(source: str, modules: list[dict[str, str]]) -> tuple[EmbedderSettings
 def _dense(source: str, module: dict[str, str]) -> nn.Sequential:
     config = _part(source, module, "config.json")
     activation = config["activation_function"].rpartition(".")[2]
-    if activation not in _ACTIVATIONS or config.get("use_residual"):
+    if activation not in ACTIVATIONS or config.get("use_residual"):
         raise _unsupported(
-            source, f"a dense layer with {activation if activation not in _ACTIVATIONS else 'a residual'}"
+            source, f"a dense layer with {activation if activation not in ACTIVATIONS else 'a residual'}"
         )
     paths = (find_file(source, _inside(module, name)) for name in ("model.safetensors", "pytorch_model.bin"))
     path = next(filter(None, paths), None)

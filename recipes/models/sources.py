@@ -14,9 +14,11 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import are_progress_bars_disabled
 from huggingface_hub.utils import logging as hub_logging
+from safetensors.torch import load_file
 
 from recipes import progress
 from recipes.errors import InputError, first_line
+from recipes.models.shapes import LAYER_SHAPES, fit_to_config
 
 TRANSFORMERS_5 = not transformers.__version__.startswith("4.")  # the INC environment has 4.45
 
@@ -65,6 +67,8 @@ def load_weights(source: str, config: Any, auto: Any, trust_code: bool = False) 
 
     transformers only warns of weights that are missing or left over, and runs another network than was saved.
     """
+    if hasattr(config, LAYER_SHAPES):
+        return _load_pruned(source, config, auto), []
     with loading(source, "weights"):
         model, info = auto.from_pretrained(
             source,
@@ -86,6 +90,16 @@ def load_weights(source: str, config: Any, auto: Any, trust_code: bool = False) 
             "over or of another shape. Save the model again with save_pretrained."
         )
     return model.eval(), [] if model.base_model is model else untrained  # an embedder reads no pooler
+
+
+def _load_pruned(source: str, config: Any, auto: Any) -> Any:
+    """``from_pretrained`` would build every layer at full size."""
+    if (path := find_file(source, "model.safetensors")) is None:
+        raise InputError(f"{source} has a pruned model's config and no model.safetensors. Pass its pruned.h5 file.")
+    with loading(source, "weights"), torch.random.fork_rng(devices=[]):
+        model = fit_to_config(auto.from_config(config, trust_remote_code=False)).float()
+        model.load_state_dict(load_file(path))
+    return model.eval()
 
 
 def require_trained(source: str, untrained: Collection[str]) -> None:

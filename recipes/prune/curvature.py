@@ -56,8 +56,8 @@ class _Sums:
         """``x`` is (tokens, inputs) and ``gradient`` is (tokens, outputs)."""
         length = gradient.norm(dim=1, keepdim=True)
         x, gradient, length = (part[length[:, 0] != 0] for part in (x, gradient, length))
-        _add_gram(self._xx, x * length.sqrt())
-        _add_gram(self._gg, gradient / length.sqrt())
+        add_gram(self._xx, x * length.sqrt())
+        add_gram(self._gg, gradient / length.sqrt())
         self._x += (x * length).sum(0)
         self._weight += float(length.sum())
         self._squares += float(length.square().sum())
@@ -113,7 +113,8 @@ def _direction(logits: Tensor, generator: torch.Generator) -> Tensor:
     return nn.functional.normalize(noise - p * noise.sum(dim=1, keepdim=True), dim=1)
 
 
-def _add_gram(total: Tensor, x: Tensor) -> None:
+def add_gram(total: Tensor, x: Tensor) -> None:
+    """Add ``x.T @ x`` to the upper triangle of ``total``."""
     for start in range(0, len(total), _BAND):
         total[start : start + _BAND, start:].addmm_(x[:, start : start + _BAND].T, x[:, start:])
 

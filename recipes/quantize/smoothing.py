@@ -48,7 +48,7 @@ def channel_peaks(model: Any, batches: Iterable[Mapping[str, Any]]) -> dict[tupl
     latest: list[Any] = [None, ""]  # the last input seen, and the first layer that read it
 
     def watch(name: str, layer: nn.Module, x: Tensor, _: Tensor) -> None:
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Linear) and layer.weight.numel():
             if x is not latest[0]:
                 latest[:] = x, name
             leader = leaders.setdefault(name, latest[1])

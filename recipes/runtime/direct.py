@@ -6,7 +6,8 @@ loaded, and layers may differ in shape. Two kinds of work are left out, neither 
 * Padding. The batch's real tokens are packed into one (tokens, hidden) matrix, and only attention sees the padded
   rectangle. So padding costs no matrix product, and can't stretch an activation scale. A head with an output for
   each position keeps its padding, so as to equal PyTorch everywhere.
-* Most of the last layer, if the head reads the first token alone. The others only supply its keys and values.
+* Most of the last layer with attention, and of any after it, if the head reads the first token alone. The other tokens
+  only supply keys and values.
 
 A plan with ``single_texts`` takes two more steps. Its other layers use ``QAttention``, which is quicker on one text but
 computes query, key and value for padding too. And its last layer never makes keys and values at all.
@@ -44,21 +45,23 @@ def write_direct(g: Graph, encoder: Encoder, inputs: Sequence[str]) -> None:
     for name in inputs:
         g.input(name)
     packing, embedder = _pack(g, encoder.head), encoder.embedder
-    first_only = encoder.head == SEQUENCE or (embedder is not None and list(embedder.settings.pooling) == ["cls"])
     x = _embed(g, encoder, packing, "token_type_ids" in inputs)
-    for block in encoder.blocks:
-        if first_only and block is encoder.blocks[-1]:
+    for index, block in enumerate(encoder.blocks):
+        if index == encoder.first_only_from:
             x, context = _attend_from_first(g, block, x, packing)
         else:
-            context = _attend(g, block, x, packing)
-        x = _add_and_norm(g, x, g.linear(context, block.attention_output), block.attention_norm)
+            context = _attend(g, block, x, packing) if block.heads else None
+        x = _add_and_norm(g, x, _written(g, context, block.attention_output), block.attention_norm)
         # GELU's tanh form is quicker, and within 0.0005 of the exact one: nothing beside an int8 step. But a plan
         # with fixed grids is meant to give the very codes that training saw.
         rough = encoder.activation == "gelu" and g.names[block.down] in g.plan.weights and not g.plan.activations
-        hidden = _activate(g, g.linear(x, block.up), "gelu_tanh" if rough else encoder.activation)
-        x = _add_and_norm(g, x, g.linear(hidden, block.down), block.output_norm)
+        activation = "gelu_tanh" if rough else encoder.activation
+        hidden = _activate(g, g.linear(x, block.up), activation) if block.up.out_features else None
+        x = _add_and_norm(g, x, _written(g, hidden, block.down), block.output_norm)
+    if encoder.reads_first and encoder.first_only_from == len(encoder.blocks):
+        x = g.op("Gather", x, packing.first)
     if embedder is not None:
-        pooled = [x] if first_only else [_pool(g, x, packing, mode) for mode in embedder.settings.pooling]
+        pooled = [x] if encoder.reads_first else [_pool(g, x, packing, mode) for mode in embedder.settings.pooling]
         _output_vector(g, pooled, embedder)
     elif encoder.head == SEQUENCE:
         x = _activate(g, g.linear(x, encoder.pooler), encoder.pooler_activation)
@@ -173,6 +176,11 @@ def _project(g: Graph, x: str, packing: _Packing, *layers: nn.Linear) -> list[st
 
 def _attention(g: Graph, query_key_value: list[str], packing: _Packing, **attributes: Any) -> str:
     return g.op("MultiHeadAttention", *query_key_value, "", packing.mask, domain=CONTRIB, **attributes)
+
+
+def _written(g: Graph, x: str | None, layer: nn.Linear) -> str:
+    """Of a sublayer that was pruned away, only the bias is left."""
+    return g.constant(layer.bias) if x is None else g.linear(x, layer)
 
 
 def _add_and_norm(g: Graph, x: str, y: str, norm: nn.LayerNorm) -> str:

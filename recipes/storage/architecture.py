@@ -10,6 +10,7 @@ import json
 import re
 import sys
 import threading
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from recipes.errors import InputError, first_line
 from recipes.models.checkpoint import quiet_transformers
+from recipes.models.embedder import ACTIVATIONS, Embedder, EmbedderSettings
+from recipes.models.shapes import fit_to_config
 
 _INTO = "Build the model yourself and pass it as into=."
 _ATTENTION = ("eager", "sdpa")  # any other name may stand for a kernel on the hub
@@ -34,6 +37,10 @@ _NO_EFFECT = re.compile(  # on the outputs of a model in eval mode
 
 
 def record(model: Any) -> dict[str, Any]:
+    if isinstance(model, Embedder):
+        steps: list[Any] = list(model.dense)
+        dense = [[x.in_features, x.out_features, x.bias is not None, type(after).__name__] for x, after in steps]
+        return record(model.base_model) | {"embedder": {"settings": asdict(model.settings), "dense": dense}}
     kind = type(model)
     if _model_class(kind.__name__) is not kind:
         raise InputError(f"its {kind.__name__} is not the one in transformers. {_INTO}")
@@ -64,7 +71,8 @@ def build(architecture: dict[str, Any], tensors: int) -> nn.Module:
     try:
         with register_module_module_registration_hook(count), quiet_transformers(), torch.device("meta"):
             config = kind.config_class.from_dict(settings, attn_implementation=attention)
-            return kind(config, **({} if architecture["pooler"] else {"add_pooling_layer": False}))
+            model = fit_to_config(kind(config, **({} if architecture["pooler"] else {"add_pooling_layer": False})))
+            return _embedder(model, **architecture["embedder"]) if "embedder" in architecture else model
     except Exception as error:  # constructors raise anything
         raise InputError(f"its config makes no {kind.__name__} ({first_line(error)}). {_INTO}") from error
 
@@ -80,6 +88,12 @@ def reconcile(architecture: dict[str, Any], config: Any) -> None:
     if names := saved.get("id2label"):
         config.id2label = {int(index): name for index, name in names.items()}
         config.label2id = {name: index for index, name in config.id2label.items()}
+
+
+def _embedder(encoder: Any, settings: dict[str, Any], dense: list[list[Any]]) -> Embedder:
+    known = {name: getattr(nn, name) for name in ACTIVATIONS}
+    steps = [nn.Sequential(nn.Linear(inputs, outputs, bias), known[name]()) for inputs, outputs, bias, name in dense]
+    return Embedder(encoder, EmbedderSettings(**settings), steps)
 
 
 def _model_class(name: str) -> Any:

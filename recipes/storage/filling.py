@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 
 from recipes.errors import InputError, first_line
+from recipes.models import Embedder
 from recipes.storage.contents import Stored
 from recipes.storage.forms import dtype_name
 from recipes.storage.slots import Slot, find_slots
@@ -80,6 +81,7 @@ def _derive_buffers(model: Any, empty: Mapping[str, Slot]) -> None:
     """Compute buffers such as ``position_ids`` as ``from_pretrained`` does. The weights are still empty."""
     if not empty:
         return
+    model = model.base_model if isinstance(model, Embedder) else model
     if not isinstance(model, transformers.PreTrainedModel):
         raise InputError(f"neither it nor into has values for {min(empty)}. Pass a model that is on the CPU.")
     for slot in empty.values():

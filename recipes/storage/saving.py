@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from recipes import files, progress
 from recipes.errors import InputError, first_line, unknown
-from recipes.models import Checkpoint
+from recipes.models import Checkpoint, Embedder
 from recipes.storage import architecture, container, forms
 from recipes.storage.contents import MANIFEST, dataset_name
 from recipes.storage.slots import Slot, find_slots, outside_encoder, require_fit
@@ -113,7 +113,7 @@ def _chosen(slots: dict[str, Slot], int8: bool, embeddings: str | None, encoder_
 
 def _architecture(model: nn.Module, slots: dict[str, Slot], path: Path) -> dict[str, Any] | None:
     """The class and config, if they do make a model with these tensors."""
-    if not isinstance(model, transformers.PreTrainedModel):
+    if not isinstance(model, transformers.PreTrainedModel | Embedder):
         return None
     shapes = {name: tuple(slot.tensor.shape) for name, slot in slots.items() if not slot.derived}
     try:

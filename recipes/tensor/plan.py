@@ -68,7 +68,7 @@ def round_weights(
     weights = {}
     for name in dict.fromkeys(layers.values()):
         weight = model.get_parameter(name).detach()
-        if len(weight) >= FEWEST_ROWS:
+        if len(weight) >= FEWEST_ROWS and weight.numel():
             rounding = quantize_for_kernel if name in multiplied else quantize_symmetric
             weights[name] = rounding(weight * scales[name] if name in scales else weight, per_channel=per_channel)
     if not weights:

@@ -1,0 +1,44 @@
+"""The models and data of the speed benchmark. Those that are fine-tuned here are kept in the cache folder."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import datasets
+import resumable
+
+import recipes
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def articles() -> datasets.DatasetDict:
+    """The paragraphs of the 16 longest articles of SQuAD's dev file, labelled by article. Half are held out."""
+    found = json.loads(Path(os.environ["RECIPES_DATA"], "squad", "dev-v1.1.json").read_bytes())["data"]
+    longest = sorted(found, key=lambda article: -len(article["paragraphs"]))[:16]
+    rows = [{"text": each["context"], "label": one["title"]} for one in longest for each in one["paragraphs"]]
+    halves = datasets.Dataset.from_list(rows).train_test_split(0.5, seed=0)
+    return datasets.DatasetDict(train=halves["train"], validation=halves["test"])
+
+
+def tuned(name: str, base: str, data: datasets.DatasetDict, **settings: Any) -> Path:
+    if not (folder := resumable.folder("speed") / name).exists():
+        recipes.fine_tune(base, data, out=folder, **settings)
+    return folder
+
+
+def case(name: str) -> tuple[str | Path, datasets.DatasetDict]:
+    """A model, and its data."""
+    if name == "articles":
+        data = articles()
+        settings = {"epochs": 2, "learning_rate": 1e-4, "batch_size": 8}
+        return tuned("distilroberta-articles", "distilbert/distilroberta-base", data, **settings), data
+    data = recipes.load_data(name)
+    if name == "mrpc":
+        settings = {"epochs": 1, "learning_rate": 5e-5, "batch_size": 16}
+        return tuned("bert-base-mrpc", "google-bert/bert-base-uncased", data, **settings), data
+    return {"sst2": SST2, "stsb": MINILM}[name], data

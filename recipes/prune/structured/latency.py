@@ -1,0 +1,113 @@
+"""What a shape costs on this machine: time a few int8 graphs, and fit a linear model of their parts to the times.
+
+Counting weights would miss what decides among small models. Each sublayer has a fixed price, attention grows with the
+square of the length, and a layer that only the first token passes through is nearly free.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import nnls
+
+from recipes.measure import interleave
+from recipes.measure.backends import OnnxBackend
+from recipes.models.shapes import Shape, blank, head_size, require_encoder, shape_of
+from recipes.runtime.direct import write_direct
+from recipes.runtime.graph import Graph
+from recipes.tensor import Int8Plan, round_weights
+
+PROBES = 24
+_VOCABULARY = 32
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Seconds for one call of the graph."""
+
+    prices: np.ndarray  # of each of the terms below
+    first_only: bool  # whether the head reads the first token alone
+
+    def base(self, width: int, layers: int) -> float:
+        return float(self.prices @ _base_terms(width, layers))
+
+    def sublayer(self, attention: bool, first_only: bool, width: int, size: int) -> float:
+        return float(self.prices @ _sublayer_terms(attention, first_only, width, size))
+
+    def __call__(self, shape: Shape) -> float:
+        return float(self.prices @ _terms(shape, self.first_only))
+
+
+def measure_latency(
+    model: Any, feeds: Sequence[Mapping[str, np.ndarray]], like: Int8Plan, threads: int, seconds: float = 3
+) -> Latency:
+    """Fit it to shapes that are smaller than the model's. ``feeds`` are typical calls, and ``like`` has the options."""
+    first_only = require_encoder(model).reads_first
+    shapes = _probe_shapes(shape_of(model), head_size(model.config))
+    feeds = [{**feed, "input_ids": np.full_like(feed["input_ids"], _VOCABULARY - 1)} for feed in feeds]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write = partial(_probe, model, like=like, inputs=list(feeds[0]))
+        paths = [write(shape, Path(folder, f"{i}.onnx")) for i, shape in enumerate(shapes)]
+        graphs = {str(path): OnnxBackend(path, threads) for path in paths}
+        times = interleave(graphs, feeds, turn=2, seconds=seconds)
+    taken = np.log(list(times.values()))
+    typical = np.exp(np.median(taken - taken.mean(0), axis=1)) * np.exp(taken.mean(0)).mean()  # a slow call is an outlier
+    terms = np.stack([_terms(shape, first_only) for shape in shapes]) / typical[:, None]  # to fit relative errors
+    units = terms.max(0) + 1e-30
+    # The fit alone may find a part free, whose time is lost in the noise. Nothing is, and a free part would never go.
+    prices = nnls(terms / units, np.ones(len(shapes)))[0].clip(min=0.01) / units
+    return Latency(np.where(terms.any(0), prices, 0), first_only)
+
+
+def _base_terms(width: int, layers: int) -> np.ndarray:
+    return np.array([1, width, layers * width, *[0] * 10], float)
+
+
+def _sublayer_terms(attention: bool, first_only: bool, width: int, size: int) -> np.ndarray:
+    terms = np.zeros(13)
+    if first_only:
+        at, values = (9, [size > 0, size * width]) if attention else (11, [size > 0, size * width])
+    else:
+        at, values = 3 if attention else 6, [(size > 0) * (width + 256), size, size * width]
+    terms[at : at + len(values)] = values
+    return terms
+
+
+def _terms(shape: Shape, first_only: bool) -> np.ndarray:
+    layers = len(shape.heads)
+    last = max((i for i, heads in enumerate(shape.heads) if heads), default=layers) if first_only else layers
+    terms = _base_terms(shape.width, last)
+    for layer, (heads, units) in enumerate(zip(shape.heads, shape.units, strict=True)):
+        terms += _sublayer_terms(True, layer >= last, shape.width, heads)
+        terms += _sublayer_terms(False, layer >= last, shape.width, units)
+    return terms
+
+
+def _probe_shapes(whole: Shape, size: int) -> list[Shape]:
+    """Short models, from nearly empty layers to half-full ones, which is where the choices are made."""
+    rng, shapes = np.random.default_rng(0), []
+    for _ in range(PROBES):
+        layers, (of_heads, of_units) = int(rng.integers(1, 4)), rng.choice([0.05, 0.2, 0.6], 2)
+        heads = np.ceil(max(whole.heads) * of_heads * rng.uniform(0.5, 1.5, layers)) * (rng.random(layers) < 0.75)
+        units = np.ceil(max(whole.units) * of_units * rng.uniform(0.2, 1, layers) / 16) * (rng.random(layers) < 0.75)
+        heads[-1], width = max(heads[-1], 1), size * int(np.ceil(whole.width / size * rng.choice([0.2, 0.5, 1])))
+        shapes.append(Shape(width, tuple(map(int, heads)), tuple(16 * int(n) for n in units)))
+    return shapes
+
+
+def _probe(model: Any, shape: Shape, path: Path, like: Int8Plan, inputs: list[str]) -> Path:
+    probe = blank(model, shape, vocab_size=_VOCABULARY, pad_token_id=min(model.config.pad_token_id or 0, 1))
+    generator = torch.Generator().manual_seed(0)
+    for parameter in probe.parameters():
+        parameter.detach().uniform_(-0.05, 0.05, generator=generator)
+    graph = Graph(probe, replace(like, weights=round_weights(probe).weights))
+    write_direct(graph, require_encoder(probe), inputs)
+    graph.save(path)
+    return path

@@ -1,0 +1,93 @@
+"""Endless unlabelled text for a student, from a finite set of rows.
+
+A student soon learns its teacher's answers on the rows themselves, and it is on other text that the two differ. So most
+rows are changed first (Tang et al., 2019; Jiao et al., 2020): a stretch is replaced by one from another row, and some
+tokens by their neighbours in the teacher's embedding table. That brings in words that no row has. A change may alter
+the right answer, which does no harm, since the teacher is asked about the changed text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from recipes.models import Encoder
+from recipes.training.packed import Batch, quick_precision
+
+BATCH_TOKENS = 1024
+UNCHANGED = 0.5  # the chance that a row is left as it is, the first time that it is drawn
+SPLICED, MOST_SWAPPED = 0.5, 0.3
+_NEIGHBOURS, _MOST_CANDIDATES = 24, 50_000
+_SORTED_TOGETHER = 4  # batches; more would save a little padding, and make each batch less varied
+
+
+class Corpus:
+    def __init__(self, texts: Sequence[np.ndarray], encoder: Encoder, special: Collection[int], seed: int = 0) -> None:
+        """Each text is (2, length): its token ids and their segments. ``special`` tokens are never changed."""
+        self.texts, self.encoder, self.rng = texts, encoder, np.random.default_rng(seed)
+        lengths = np.array([text.shape[1] for text in texts])
+        self._ends, self._longest, self._drawn = lengths.cumsum(), lengths.max(), np.zeros(len(texts), bool)
+        self._ordinary = np.ones(encoder.words.num_embeddings, bool)
+        self._ordinary[list(special)] = False
+        self._candidates = self.rng.permutation(np.flatnonzero(self._ordinary))[:_MOST_CANDIDATES]
+        table = encoder.words.weight.detach()[self._candidates]
+        self._centre = table.mean(0)
+        self._directions = functional.normalize(table - self._centre, dim=1)
+        self._neighbours = np.full((len(self._ordinary), min(_NEIGHBOURS, len(table))), -1, np.int32)
+
+    def batches(self, tokens: int = BATCH_TOKENS) -> Iterator[Batch]:
+        """Batches of like length, for ever. Long rows are likelier to be drawn: they hold more to learn."""
+        while True:
+            drawn: list[int] = []
+            while sum(self.texts[row].shape[1] for row in drawn) < _SORTED_TOGETHER * tokens:
+                drawn += self._draw(4)
+            self._find_neighbours(np.concatenate([self.texts[row][0] for row in drawn]))
+            texts = sorted(map(self._varied, drawn), key=lambda text: text.shape[1])
+            ends = np.cumsum([text.shape[1] for text in texts])
+            places = (ends - 1) * max(1, ends[-1] // tokens) // ends[-1]
+            for place in self.rng.permutation(np.unique(places)):
+                yield Batch.of([texts[i] for i in np.flatnonzero(places == place)], self.encoder.padding_index)
+
+    def _draw(self, count: int) -> list[int]:
+        return np.searchsorted(self._ends, self.rng.integers(self._ends[-1], size=count), "right").tolist()
+
+    def _varied(self, row: int) -> np.ndarray:
+        text, new = self.texts[row], not self._drawn[row]
+        if new and self.rng.random() < UNCHANGED:
+            self._drawn[row] = True
+            return text
+        text = self._swapped(text)
+        return self._spliced(text) if self.rng.random() < SPLICED else text
+
+    def _swapped(self, text: np.ndarray) -> np.ndarray:
+        """A token is replaced alike wherever it is, so that a pair's two texts still share what they shared."""
+        distinct, places = np.unique(text[0], return_inverse=True)
+        chosen = self._ordinary[distinct] & (self.rng.random(len(distinct)) < self.rng.uniform(0, MOST_SWAPPED))
+        others = self._neighbours[distinct, self.rng.integers(self._neighbours.shape[1], size=len(distinct))]
+        return np.stack([np.where(chosen, others, distinct)[places], text[1]])
+
+    def _spliced(self, text: np.ndarray) -> np.ndarray:
+        donor = self.texts[self._draw(1)[0]]
+        (start, end), (first, last) = self._stretch(text[0]), self._stretch(donor[0])
+        if start == end:
+            return text
+        ids = donor[0, first:last][: self._longest - text.shape[1] + end - start]
+        return np.concatenate([text[:, :start], [ids, np.full_like(ids, text[1, start])], text[:, end:]], axis=1)
+
+    def _stretch(self, ids: np.ndarray) -> tuple[int, int]:
+        """The ends of a random run of ordinary tokens."""
+        ordinary = self._ordinary[ids]
+        if not ordinary.any():
+            return 0, 0
+        start = int(self.rng.choice(np.flatnonzero(ordinary)))
+        room = int(np.append(ordinary[start:], False).argmin())
+        return start, start + int(self.rng.integers(room)) + 1
+
+    def _find_neighbours(self, ids: np.ndarray) -> None:
+        if len(ids := np.unique(ids[self._neighbours[ids, 0] < 0])):
+            with quick_precision():
+                alike = (self.encoder.words.weight.detach()[ids] - self._centre) @ self._directions.T
+            self._neighbours[ids] = self._candidates[torch.topk(alike.float(), self._neighbours.shape[1]).indices]

@@ -1,0 +1,150 @@
+"""An encoder's forward pass without the work that the fused graph also leaves out, for training and calibration.
+
+A batch's real tokens are the rows of one matrix, and only attention sees a padded rectangle. Where the head reads the
+first token alone, no other is computed from the last attention on. The weights are the model's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recipes import machine
+from recipes.models import Encoder
+from recipes.models.embedder import embed
+from recipes.models.heads import ANSWER, SEQUENCE
+
+_ROUNDED = 64  # the matrix's rows are a multiple of this, since oneDNN compiles a kernel for each shape that it meets
+_ACTIVATIONS: dict[str, Any] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": nn.GELU("tanh"),
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+}
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Tensor  # (tokens,), with some filler at the end
+    segments: Tensor
+    positions: Tensor
+    rows: Tensor  # (texts, length): each cell's token
+    mask: Tensor  # (texts, length): False at padding
+    cells: Tensor  # (tokens,): each token's place in the flattened rectangle
+    count: int  # of the real tokens
+
+    @classmethod
+    def of(cls, texts: Sequence[np.ndarray], padding_index: int | None = None) -> Batch:
+        """Each text is (2, length): its token ids and their segments."""
+        lengths = torch.tensor([text.shape[1] for text in texts])
+        mask = torch.arange(int(lengths.max())) < lengths[:, None]
+        ids, segments = torch.from_numpy(np.concatenate(texts, axis=1)).long()
+        cells, rows = mask.flatten().nonzero()[:, 0], (mask.flatten().cumsum(0) - 1).view(mask.shape)
+        positions = cells % mask.shape[1]
+        if padding_index is not None:
+            real = (ids != padding_index)[rows] & mask
+            positions = (real.cumsum(1) * real)[mask] + padding_index
+        ids, segments, positions, cells = (
+            functional.pad(part, (0, -len(ids) % _ROUNDED)) for part in (ids, segments, positions, cells)
+        )
+        return cls(ids, segments, positions, rows, mask, cells, int(lengths.sum()))
+
+    def padded(self, x: Tensor) -> Tensor:
+        """From (tokens, width) to (texts, length, width)."""
+        return x.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+
+    def firsts(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.rows[:, 0])
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """``x = norm(x + writer(a))``, where the activations ``a`` are attention's results or the feed-forward units."""
+
+    readers: tuple[nn.Linear, ...]  # query, key and value; or the one layer up
+    writer: nn.Linear
+    norm: nn.LayerNorm
+    size: int  # heads, or units
+    activation: str | None  # None for attention
+    first_only: bool  # whether its output is for each text's first token alone
+
+    def activations(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The rows of ``x`` that go on, and their activations."""
+        if not self.size:
+            return x, x[:, :0]
+        if self.activation is not None:
+            return x, _ACTIVATIONS[self.activation](self.readers[0](x))
+        going_on, (query, *others) = batch.firsts(x) if self.first_only else x, self.readers
+        parts = [query(going_on)[:, None] if self.first_only else batch.padded(query(x))]
+        parts += [batch.padded(layer(x)) for layer in others]
+        # On a CPU, this kernel's backward pass is several times quicker in float32.
+        with torch.autocast("cpu", enabled=False):
+            dtype = torch.float32 if torch.is_grad_enabled() else parts[0].dtype
+            q, k, v = (part.to(dtype).unflatten(2, (self.size, -1)).transpose(1, 2) for part in parts)
+            context = functional.scaled_dot_product_attention(q, k, v, batch.mask[:, None, None])
+        context = context.to(parts[0].dtype).transpose(1, 2).flatten(2).flatten(0, 1)
+        return going_on, context if self.first_only else context.index_select(0, batch.cells)
+
+    def total(self, x: Tensor, activations: Tensor) -> Tensor:
+        return x + (self.writer(activations) if self.size else self.writer.bias)
+
+
+def sublayers(encoder: Encoder) -> list[Sublayer]:
+    """Attention and feed-forward in turn."""
+    found = []
+    for index, b in enumerate(encoder.blocks):
+        first = index >= encoder.first_only_from
+        found.append(Sublayer((b.query, b.key, b.value), b.attention_output, b.attention_norm, b.heads, None, first))
+        found.append(Sublayer((b.up,), b.down, b.output_norm, b.up.out_features, encoder.activation, first))
+    return found
+
+
+def summed_embeddings(encoder: Encoder, batch: Batch) -> Tensor:
+    x = encoder.words(batch.ids) + encoder.positions(batch.positions)
+    return x if encoder.segments is None else x + encoder.segments(batch.segments)
+
+
+def steps(encoder: Encoder, x: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """From the normalised embeddings: each sublayer's activations, and its output before and after LayerNorm."""
+    for sublayer in sublayers(encoder):
+        x, activations = sublayer.activations(x, batch)
+        x = sublayer.norm(total := sublayer.total(x, activations))
+        yield activations, total, x
+
+
+def pooled(encoder: Encoder, x: Tensor) -> Tensor:
+    return _ACTIVATIONS[encoder.pooler_activation](encoder.pooler(x))
+
+
+def outputs(encoder: Encoder, x: Tensor, batch: Batch) -> Tensor:
+    """From the last state: (texts, classes), (texts, dimensions), (texts, length, tags) or (texts, 2, length)."""
+    first_only = encoder.first_only_from < len(encoder.blocks)
+    with torch.autocast("cpu", enabled=False):
+        if (embedder := encoder.embedder) is not None:
+            hidden, mask = (x[:, None], batch.mask[:, :1]) if first_only else (batch.padded(x), batch.mask)
+            return embed(hidden, mask, embedder.settings, list(embedder.dense))
+        if encoder.head == SEQUENCE:
+            return encoder.classifier(pooled(encoder, x if first_only else batch.firsts(x)))
+        logits = batch.padded(encoder.classifier(x))
+    if encoder.head == ANSWER:
+        return logits.transpose(1, 2).masked_fill(~batch.mask[:, None], -1e4)
+    return logits * batch.mask[:, :, None]
+
+
+def forward(encoder: Encoder, batch: Batch, extra: Tensor | float = 0.0) -> tuple[Tensor, list[Tensor]]:
+    """The outputs, and the state after each layer. ``extra`` is added to the embeddings."""
+    x = encoder.embedding_norm(summed_embeddings(encoder, batch) + extra)
+    states = [state for _, _, state in steps(encoder, x, batch)][1::2]
+    return outputs(encoder, states[-1], batch), states
+
+
+def quick_precision() -> torch.autocast:
+    """bfloat16 on a CPU that has instructions for it. Elsewhere it is emulated, and slower than float32."""
+    native = any("bf16" in feature for feature in machine.cpu_features()) and torch.backends.mkldnn.is_available()
+    return torch.autocast("cpu", torch.bfloat16, enabled=native)

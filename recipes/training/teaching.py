@@ -1,0 +1,141 @@
+"""Distillation against the clock, from a teacher's cached outputs and hidden states.
+
+The teacher costs more than the student, so it reads each batch once and the student many times. Of each layer's state
+only what its ``Lens`` shows is kept, in 16 bits. The student predicts that through a linear probe, so the two need not
+have the same width (Jiao et al., 2020).
+
+The student's word embeddings are not trained row by row, which would leave behind every word that the text lacks. It
+learns one linear map from the teacher's table, which is added to its own at the end.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from recipes.models.shapes import require_encoder
+from recipes.training import packed
+from recipes.training.objective import Objective
+
+HIDDEN_WEIGHT = 2.0
+LEARNING_RATE = 3e-4
+WORD_RATE = 0.0
+MUON = 0.0
+_WARM_UP = 0.05
+
+
+class Lens(NamedTuple):
+    mean: Tensor  # (width,)
+    directions: Tensor  # (width, fewer)
+
+
+@dataclass(frozen=True)
+class Lesson:
+    batch: packed.Batch
+    outputs: Tensor
+    states: list[Tensor]
+
+    @property
+    def bytes(self) -> int:
+        return sum(each.nbytes for each in (self.outputs, *self.states)) + 64 * len(self.batch.ids)
+
+
+class Teacher:
+    """A model and its cached lessons. It is not changed."""
+
+    def __init__(
+        self, model: Any, batches: Iterator[packed.Batch], lenses: Sequence[Lens], objective: Objective, memory: float
+    ) -> None:
+        """``memory`` is the most bytes to cache. Beyond that, new lessons take the place of the oldest."""
+        self.encoder, self.batches, self.lenses = require_encoder(model), batches, lenses
+        self.objective, self.memory, self.rng = objective, memory, np.random.default_rng(0)
+        self.lessons: list[Lesson] = []
+
+    @torch.no_grad()
+    def prepare(self, seconds: float) -> None:
+        """Add lessons for this long, and at least one."""
+        end, held = time.monotonic() + seconds, sum(lesson.bytes for lesson in self.lessons)
+        with packed.quick_precision():  # around the loop, so that the weights are converted once
+            for batch in self.batches:
+                outputs, states = packed.forward(self.encoder, batch)
+                seen = [(x - lens.mean) @ lens.directions for x, lens in zip(states, self.lenses, strict=True)]
+                self.lessons.append(Lesson(batch, outputs, [x.bfloat16() for x in seen]))
+                held += self.lessons[-1].bytes
+                while held > self.memory and len(self.lessons) > 1:
+                    held -= self.lessons.pop(0).bytes
+                if time.monotonic() >= end:
+                    return
+
+    def teach(self, student: Any, seconds: float, rate: float = 1) -> int:
+        """Train ``student``, which is changed, and return the tokens that it read. The learning rate falls to zero."""
+        start, encoder, tokens = time.monotonic(), require_encoder(student), 0
+        width, table = encoder.words.embedding_dim, self.encoder.words.weight.detach()
+        words = nn.Parameter(torch.zeros(table.shape[1], width))
+        probes = self._probes(student)
+        student.requires_grad_(True)
+        encoder.words.requires_grad_(False)
+        parameters = [words, *probes.parameters(), *(p for p in student.parameters() if p.requires_grad and p.numel())]
+        muon = [l.weight for s in packed.sublayers(encoder) if s.size for l in (*s.readers, s.writer)] if MUON else []
+        optimizer = torch.optim.Adam([p for p in parameters if not any(p is m for m in muon)], betas=(0.9, 0.98), fused=True)
+        others = []
+        if MUON:
+            others.append((torch.optim.Muon(muon, weight_decay=0, adjust_lr_fn="match_rms_adamw", ns_steps=4), MUON))
+        if WORD_RATE:
+            encoder.words.requires_grad_(True); encoder.words.sparse = True
+            others.append((torch.optim.SparseAdam([encoder.words.weight]), WORD_RATE))
+        for lesson in self._shuffled():
+            if (done := (time.monotonic() - start) / seconds) >= 1:
+                break
+            with torch.enable_grad(), packed.quick_precision():
+                outputs, states = packed.forward(encoder, lesson.batch, table[lesson.batch.ids] @ words)
+                errors = []
+                for layer, probe in probes.items():
+                    found, wanted = _paired(states[int(layer)], lesson, int(layer))
+                    errors.append((probe(found) - wanted)[: lesson.batch.count].square().mean())
+                loss = self.objective(outputs, lesson.outputs, lesson.batch.mask)
+                loss = loss + HIDDEN_WEIGHT * sum(errors) / max(1, len(errors))
+            loss.backward()
+            if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
+              for o, r in [(optimizer, LEARNING_RATE), *others]:
+                o.param_groups[0]["lr"] = rate * r * min(done / _WARM_UP, 1 - done)
+                o.step(); o.zero_grad()
+            tokens += lesson.batch.count
+        with torch.no_grad():
+            encoder.words.weight.addmm_(table, words)
+        encoder.words.requires_grad_(True)
+        return tokens
+
+    def _shuffled(self) -> Iterator[Lesson]:
+        while True:
+            yield from (self.lessons[i] for i in self.rng.permutation(len(self.lessons)))
+
+    @torch.no_grad()
+    def _probes(self, student: Any) -> nn.ModuleDict:
+        """For each layer that is left, the least-squares map from its state to what the teacher's lens shows."""
+        encoder, probes = require_encoder(student), nn.ModuleDict()
+        lessons = self.lessons[-6:]
+        with packed.quick_precision():
+            states = [packed.forward(encoder, lesson.batch)[1] for lesson in lessons]
+        for layer, block in enumerate(encoder.blocks):
+            if block.heads or block.up.out_features:
+                pairs = [_paired(each[layer], lesson, layer) for each, lesson in zip(states, lessons, strict=True)]
+                x, y = map(torch.cat, zip(*pairs, strict=True))
+                centred = x - x.mean(0)
+                gram = centred.T @ centred
+                gram.diagonal().add_((0.01 + len(gram) / len(x)) * gram.diagonal().mean() + 1e-6)
+                probe = probes[str(layer)] = nn.utils.skip_init(nn.Linear, x.shape[1], y.shape[1])
+                probe.weight.copy_(torch.linalg.solve(gram, centred.T @ y).T)
+                probe.bias.copy_(y.mean(0) - probe.weight @ x.mean(0))
+        return probes
+
+
+def _paired(state: Tensor, lesson: Lesson, layer: int) -> tuple[Tensor, Tensor]:
+    """A student's state and its target. The student may go on with the first tokens alone sooner than its teacher."""
+    wanted = lesson.states[layer]
+    return state, (wanted if len(wanted) == len(state) else lesson.batch.firsts(wanted)).float()
