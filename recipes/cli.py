@@ -95,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
 
     compress = command("compress", "Write a fused int8 ONNX model, and report on it.", "a hub name or a folder")
     compress.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
-    compress.add_argument("--goal", help="what to aim for (default: int8)")
+    compress.add_argument("--goal", help="int8, or speed to prune and distil first (default: int8)")
     compress.add_argument("--minutes", type=float, help="an upper limit on the run (default: 30)")
     compress.add_argument("--eval-data", metavar="DATA", help="the held-out rows (default: the validation split)")
     compress.add_argument(

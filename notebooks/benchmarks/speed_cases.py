@@ -35,7 +35,7 @@ def case(name: str) -> tuple[str | Path, datasets.DatasetDict]:
     """A model, and its data."""
     if name == "articles":
         data = articles()
-        settings = {"epochs": 2, "learning_rate": 1e-4, "batch_size": 8}
+        settings = {"epochs": 2, "learning_rate": 1e-4, "batch_size": 8, "max_length": 96}
         return tuned("distilroberta-articles", "distilbert/distilroberta-base", data, **settings), data
     data = recipes.load_data(name)
     if name == "mrpc":

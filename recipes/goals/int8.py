@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import datasets
 import numpy as np
@@ -18,7 +19,7 @@ from recipes.measure import Predictor
 from recipes.quantize import layer_sensitivity, smoothing_scales
 from recipes.runtime import Exporter
 from recipes.tasks import Reranking, Task
-from recipes.tensor import round_weights
+from recipes.tensor import Int8Plan, round_weights
 
 CALIBRATION_ROWS = 64  # outlier channels are the same in nearly every text, so a few rows find them
 SENSITIVITY_ROWS = 32
@@ -28,6 +29,8 @@ SENSITIVITY_ROWS = 32
 class Outcome:
     float_layers: tuple[str, ...]
     notes: tuple[str, ...]
+    candidates: tuple[dict[str, Any], ...] = ()
+    judged: int = 0  # tuning rows, where the goal chose its own
 
 
 def write_int8(
@@ -45,11 +48,7 @@ def write_int8(
 ) -> Outcome:
     """Write the file with the fewest float layers whose distance from the original on ``tuning`` is ``allowed``."""
     model = exporter.model
-    scales = smoothing_scales(model, _one_by_one(original, tuning, min(CALIBRATION_ROWS, len(tuning) // 2 + 1)))
-    plan = round_weights(model, input_scales=scales)
-    plan = replace(
-        plan, batch_invariant=batch_invariant, single_texts=batch_size == 1 and not isinstance(original.task, Reranking)
-    )
+    plan = calibrated(model, original, tuning, kernel_options(original.task, batch_size, batch_invariant))
     reference = workspace.remember(f"tuning-{len(tuning)}", lambda: original.predict(tuning, what="Tuning"))
     worst_first: list[str] = []
     on_disk: int | None = None
@@ -87,6 +86,18 @@ def write_int8(
             notes.append("No layer could be int8 within max_drop, so this file is in float. Try a larger max_drop.")
     write(count)
     return Outcome(tuple(name.removesuffix(".weight") for name in worst_first[:count]), tuple(notes))
+
+
+def kernel_options(task: Task, batch_size: int, batch_invariant: bool) -> Int8Plan:
+    """A plan with no weights yet."""
+    return Int8Plan(batch_invariant=batch_invariant, single_texts=batch_size == 1 and not isinstance(task, Reranking))
+
+
+def calibrated(model: Any, original: Predictor, tuning: datasets.Dataset, options: Int8Plan) -> Int8Plan:
+    """Every layer of ``model`` smoothed and rounded."""
+    scales = smoothing_scales(model, _one_by_one(original, tuning, min(CALIBRATION_ROWS, len(tuning) // 2 + 1)))
+    plan = round_weights(model, input_scales=scales)
+    return replace(options, weights=plan.weights, input_scales=plan.input_scales)
 
 
 def close_enough(

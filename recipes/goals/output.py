@@ -16,6 +16,7 @@ from recipes.measure import Report
 from recipes.tasks import Task
 
 MODEL = "model.onnx"
+PRUNED = "pruned.h5"
 _ALWAYS = (MODEL, f"{MODEL}.data", "README.md", "report.json", "config.json")
 
 

@@ -15,15 +15,17 @@ from recipes.data import Data, data_notes, held_out_split
 from recipes.data.columns import Column
 from recipes.data.loading import load_alike
 from recipes.errors import InputError, require_counts, require_positive, require_seed, unknown
-from recipes.goals import output
+from recipes.goals import material, output
 from recipes.goals.budget import plan_budget
-from recipes.goals.int8 import write_int8
+from recipes.goals.int8 import kernel_options, write_int8
+from recipes.goals.speed import Search
 from recipes.goals.workspace import fingerprint, open_workspace
 from recipes.measure import Predictor, Report, compare
 from recipes.measure.advice import say_early
 from recipes.measure.findings import as_requested, check_requests
+from recipes.measure.opening import open_checkpoint
 from recipes.measure.quality import check_max_drop
-from recipes.models import Checkpoint, Model, find_encoder, head_of, load_checkpoint
+from recipes.models import Checkpoint, Model, find_encoder, head_of
 from recipes.models.checkpoint import reconfigured
 from recipes.models.heads import ANSWER, EMBEDDING, is_multi_label, settings_for
 from recipes.runtime import Exporter
@@ -31,7 +33,7 @@ from recipes.tasks import ClassTask, Embedding, Metric, Task
 from recipes.tasks.names import model_classes, numbered, renaming
 from recipes.tensor.dynamic import computes_in_int8
 
-GOALS = ("int8",)
+GOALS = ("int8", "speed")
 
 
 def compress(
@@ -70,12 +72,13 @@ def compress(
     """Write a fused int8 ``model.onnx`` to ``out``, with its tokenizer, and report what was gained and lost.
 
     Args:
-        model: A hub name, a folder, a LoRA adapter's folder, a ``SentenceTransformer`` or ``CrossEncoder``, or another
-            loaded model with ``tokenizer``. It is not changed.
+        model: A hub name, a folder, a LoRA adapter's folder, a ``SentenceTransformer`` or ``CrossEncoder``, a file of
+            ``recipes.save``, or another loaded model with ``tokenizer``. It is not changed.
         data: Anything that ``load_data`` takes. Labels are optional.
-        goal: What to aim for; one of ``GOALS``.
+        goal: "int8", or "speed" to prune the model and teach it first. That also leaves ``pruned.h5``, for PyTorch.
         max_drop: The loss allowed in the task's main metric, on a 0-1 scale: 0.01 is one point.
-        minutes: An upper limit on the whole call. Fewer rows are used if that is what it takes.
+        minutes: An upper limit on the whole call. Fewer rows are used if that is what it takes, and "speed" makes
+            use of all the time.
         out: A folder. It changes only at the end, and files that an earlier run didn't write are left alone.
         task: One of ``recipes.tasks.TASKS``. By default, what the checkpoint was saved for.
         tokenizer: A tokenizer, or its name or folder, in place of the model's own.
@@ -105,7 +108,7 @@ def compress(
     require_seed(seed)
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
     out, deadline = Path(out), started + 60 * minutes
-    output.require_room(out)
+    output.require_room(out, others=[output.PRUNED] if goal == "speed" else [])
     columns = {"text": text, "text_pair": text_pair, "label": label}
     layout = {"delimiter": delimiter, "decimal": decimal, "header": header, "quoting": quoting, "sheet": sheet}
     sources = [data] if eval_data is None else [data, eval_data]
@@ -124,6 +127,7 @@ def compress(
     if ("text_pair" in tuning.features) != ("text_pair" in held_out.features):
         raise InputError("One of data and eval_data has pairs of texts and the other doesn't. Give both the same.")
     loaded = [*checkpoint.notes, *data_notes(tuning)]
+    pool = material.usable(tuning, found, seed) if goal == "speed" else None
     tuning = found.sample(tuning, found.tuning_rows, seed)
     wanted = found.sample(held_out, eval_rows, seed)
     say_early(original, wanted, max_drop, "original")
@@ -132,7 +136,9 @@ def compress(
     batch_invariant = isinstance(found, Embedding) if batch_invariant is None else batch_invariant
     checkpoint = _as_served(checkpoint, found)
     settings = {"goal": goal, "length": original.max_length, "batch": [batch_size, batch_invariant], "seed": seed}
-    key = fingerprint(checkpoint, [tuning, wanted], settings | {"task": found.name})
+    if pool is not None:
+        settings |= {"promise": [max_drop, found.metrics[0]], "threads": original.backend.threads}
+    key = fingerprint(checkpoint, [tuning if pool is None else pool, wanted], settings | {"task": found.name})
 
     with open_workspace(key, out) as workspace, machine.torch_threads(original.backend.threads):
         draft, config = workspace.draft, checkpoint.model.config
@@ -158,12 +164,16 @@ def compress(
             batch_size=batch_size,
             batch_invariant=batch_invariant,
         )
+        reference = workspace.remember(f"held-out-{len(rows)}", lambda: original.predict(rows))
+        if pool is not None:
+            options = kernel_options(found, batch_size, batch_invariant)
+            search = Search(
+                checkpoint.model, original, workspace, options, outcome, rows, reference, max_drop, batch_size, seed
+            )
+            outcome = search.improve(pool, budget)
 
         variants = {"original": original, goal: original.using(draft / output.MODEL)}
-        outputs = {
-            "original": workspace.remember(f"held-out-{len(rows)}", lambda: original.predict(rows)),
-            goal: variants[goal].predict(rows, batch_size),
-        }
+        outputs = {"original": reference, goal: variants[goal].predict(rows, batch_size)}
         report = compare(
             variants,
             rows,
@@ -176,7 +186,8 @@ def compress(
         )
         del variants  # Windows can't move a file that a session holds open
         notes = [*loaded, *report.notes, *outcome.notes]
-        notes.append(f"Choices were made on {len(tuning):,} other rows; the held-out rows are from {how}.")
+        chosen_on = outcome.judged or len(tuning)
+        notes.append(f"Choices were made on {chosen_on:,} other rows; the held-out rows are from {how}.")
         if len(rows) < len(wanted):
             notes.append(f"There was time for {len(rows):,} of {len(wanted):,} held-out rows. Raise minutes for all.")
         report = replace(
@@ -184,6 +195,7 @@ def compress(
             goal=goal,
             writer=exporter.writer,
             float_layers=outcome.float_layers,
+            candidates=outcome.candidates,
             notes=tuple(dict.fromkeys(notes)),
         )
         pairs = "text_pair" in rows.features
@@ -194,7 +206,7 @@ def compress(
 
 def float_checkpoint(model: Model, tokenizer: Any, label_names: Sequence[str] | None, **loading: Any) -> Checkpoint:
     """The checkpoint, with ``label_names`` in its config so that they reach ``out``."""
-    checkpoint = load_checkpoint(model, tokenizer, **loading)
+    checkpoint = open_checkpoint(model, tokenizer, **loading)
     if computes_in_int8(checkpoint.model):
         raise InputError(
             "This model is already quantized. Pass the float model, or use recipes.export_onnx on this one."

@@ -99,6 +99,13 @@ def _lines_below(report: Report) -> list[str]:
             )
     if report.writer:
         lines.append(_WRITERS[report.writer])
+    for one in report.candidates:
+        if one["chosen"]:
+            heads, units = ("/".join(map(str, one[sizes])) for sizes in ("heads", "units"))
+            lines.append(
+                f"Pruned to width {one['width']}, with heads {heads} and feed-forward units {units} by layer: "
+                f"{one['speed']:.1f}x the speed of int8 alone."
+            )
     if report.float_layers:
         lines.append(f"Kept in float to stay within max_drop: {', '.join(report.float_layers)}.")
     return [

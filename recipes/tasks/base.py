@@ -46,6 +46,7 @@ class Task(ABC):
     usual_length: ClassVar[int | None] = None  # tokens in one input, for a task that doesn't take all it can get
     by_query: ClassVar[bool] = False  # whether rows with the same text belong together
     tuning_rows: ClassVar[int] = 512  # enough to steer by
+    discrete: ClassVar[bool] = False  # whether an answer is right or wrong, so that a change may be a gain
     margin: ClassVar[float] = 1  # the share of a drop against labels that ``distance`` may take
     leeway: ClassVar[float] = 1  # how many times the allowed ``distance`` may be harmless, if labels show that it is
 

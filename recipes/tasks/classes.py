@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import datasets
 import numpy as np
@@ -17,6 +17,8 @@ from recipes.tasks.names import RETRAIN, numbered, position
 
 @dataclass(frozen=True)
 class ClassTask(Task):
+    discrete: ClassVar[bool] = True
+
     classes: tuple[str, ...]  # in the data's order, in which predictions and labels are numbered
     columns: tuple[int, ...]  # for each of those, its column in the model's logits
     threshold: float | None = field(default=None, kw_only=True)  # the probability from which the user acts on a class

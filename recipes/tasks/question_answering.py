@@ -32,6 +32,7 @@ class QuestionAnswering(WindowedTask):
     logits: ClassVar[tuple[str, ...]] = ("start_logits", "end_logits")
     usual_length: ClassVar[int | None] = 384
     tuning_rows: ClassVar[int] = 384
+    discrete: ClassVar[bool] = True
     leeway: ClassVar[float] = 5  # the answers that change are the doubtful ones, and many of those were wrong
 
     stride: int = 128  # tokens that neighbouring windows share

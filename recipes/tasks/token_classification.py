@@ -38,6 +38,7 @@ class TokenClassification(WindowedTask):
 
     name: ClassVar[str] = "token-classification"
     kind: ClassVar[str] = "a token classifier"
+    discrete: ClassVar[bool] = True
     leeway: ClassVar[float] = 5  # the entities that change are the doubtful ones, and many of those were wrong
 
     tags: tuple[str, ...]  # for each column of the logits

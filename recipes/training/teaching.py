@@ -13,6 +13,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,10 +24,9 @@ from recipes.models.shapes import require_encoder
 from recipes.training import packed
 from recipes.training.objective import Objective
 
-HIDDEN_WEIGHT = 2.0
-LEARNING_RATE = 3e-4
-WORD_RATE = 0.0
-MUON = 0.0
+HIDDEN_WEIGHT = 10.0
+LEARNING_RATE = 2e-4
+MOST_STEPS = 6000  # in one call, so that a tiny model doesn't fill the time that a large one needs
 _WARM_UP = 0.05
 
 
@@ -62,7 +62,7 @@ class Teacher:
         """Add lessons for this long, and at least one."""
         end, held = time.monotonic() + seconds, sum(lesson.bytes for lesson in self.lessons)
         with packed.quick_precision():  # around the loop, so that the weights are converted once
-            for batch in self.batches:
+            for batch in islice(self.batches, MOST_STEPS // 2):
                 outputs, states = packed.forward(self.encoder, batch)
                 seen = [(x - lens.mean) @ lens.directions for x, lens in zip(states, self.lenses, strict=True)]
                 self.lessons.append(Lesson(batch, outputs, [x.bfloat16() for x in seen]))
@@ -81,16 +81,9 @@ class Teacher:
         student.requires_grad_(True)
         encoder.words.requires_grad_(False)
         parameters = [words, *probes.parameters(), *(p for p in student.parameters() if p.requires_grad and p.numel())]
-        muon = [l.weight for s in packed.sublayers(encoder) if s.size for l in (*s.readers, s.writer)] if MUON else []
-        optimizer = torch.optim.Adam([p for p in parameters if not any(p is m for m in muon)], betas=(0.9, 0.98), fused=True)
-        others = []
-        if MUON:
-            others.append((torch.optim.Muon(muon, weight_decay=0, adjust_lr_fn="match_rms_adamw", ns_steps=4), MUON))
-        if WORD_RATE:
-            encoder.words.requires_grad_(True); encoder.words.sparse = True
-            others.append((torch.optim.SparseAdam([encoder.words.weight]), WORD_RATE))
-        for lesson in self._shuffled():
-            if (done := (time.monotonic() - start) / seconds) >= 1:
+        optimizer = torch.optim.Adam(parameters, betas=(0.9, 0.98), fused=True)
+        for step, lesson in enumerate(self._shuffled()):
+            if (done := max((time.monotonic() - start) / seconds, step / MOST_STEPS)) >= 1:
                 break
             with torch.enable_grad(), packed.quick_precision():
                 outputs, states = packed.forward(encoder, lesson.batch, table[lesson.batch.ids] @ words)
@@ -102,14 +95,23 @@ class Teacher:
                 loss = loss + HIDDEN_WEIGHT * sum(errors) / max(1, len(errors))
             loss.backward()
             if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
-              for o, r in [(optimizer, LEARNING_RATE), *others]:
-                o.param_groups[0]["lr"] = rate * r * min(done / _WARM_UP, 1 - done)
-                o.step(); o.zero_grad()
+                optimizer.param_groups[0]["lr"] = rate * LEARNING_RATE * min(done / _WARM_UP, 1 - done)
+                optimizer.step()
+            optimizer.zero_grad()
             tokens += lesson.batch.count
         with torch.no_grad():
             encoder.words.weight.addmm_(table, words)
         encoder.words.requires_grad_(True)
         return tokens
+
+    @torch.no_grad()
+    def error(self, student: Any) -> float:
+        """How far the student's outputs are from the teacher's, on the latest lessons."""
+        encoder, lessons = require_encoder(student), self.lessons[-12:]
+        with packed.quick_precision():
+            found = [packed.forward(encoder, lesson.batch)[0] for lesson in lessons]
+        pairs = zip(found, lessons, strict=True)
+        return float(np.mean([self.objective(each, lesson.outputs, lesson.batch.mask) for each, lesson in pairs]))
 
     def _shuffled(self) -> Iterator[Lesson]:
         while True:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from recipes.prune.structured.survey import Survey, damped
+from recipes.prune.structured.moments import Survey, damped
 from recipes.training.teaching import Lens
 
 LENS_WIDTH = 128

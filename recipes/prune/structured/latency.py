@@ -58,7 +58,7 @@ def measure_latency(
         graphs = {str(path): OnnxBackend(path, threads) for path in paths}
         times = interleave(graphs, feeds, turn=2, seconds=seconds)
     taken = np.log(list(times.values()))
-    typical = np.exp(np.median(taken - taken.mean(0), axis=1)) * np.exp(taken.mean(0)).mean()  # a slow call is an outlier
+    typical = np.exp(np.median(taken - taken.mean(0), axis=1)) * np.exp(taken.mean(0)).mean()
     terms = np.stack([_terms(shape, first_only) for shape in shapes]) / typical[:, None]  # to fit relative errors
     units = terms.max(0) + 1e-30
     # The fit alone may find a part free, whose time is lost in the noise. Nothing is, and a free part would never go.

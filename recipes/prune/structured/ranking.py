@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from recipes.models.shapes import require_encoder
-from recipes.prune.structured.survey import Survey, damped
+from recipes.prune.structured.moments import Survey, damped
 from recipes.training.packed import sublayers
 
 UNIT_STEP = 16  # int8 kernels work on 16 columns at a time, so a part of 16 costs as much as the whole

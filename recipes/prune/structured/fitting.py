@@ -22,13 +22,11 @@ from torch.nn import functional
 from recipes.models import Encoder
 from recipes.models.shapes import Shape, blank, require_encoder
 from recipes.prune.structured.directions import shared_directions
+from recipes.prune.structured.moments import Survey, damped
 from recipes.prune.structured.ranking import Ranking, columns
-from recipes.prune.structured.survey import Survey, damped
 from recipes.training import packed
 
 _RIDGE = 0.02
-BALLAST = 1.0
-COORD = False
 
 
 def least_squares(x: Tensor, y: Tensor, weights: Tensor, prior: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,7 +65,7 @@ class _Narrowing:
         total = total - total.mean(1, keepdim=True)
         kept = self(total)
         left_out = (total.square().sum(1) - kept.square().sum(1))[weights > 0]
-        return kept, self.direction * BALLAST * (left_out.median().clamp(min=0).sqrt() if len(left_out) else 0)
+        return kept, self.direction * (left_out.median().clamp(min=0).sqrt() if len(left_out) else 0)
 
     def back(self, new: Tensor, old: Tensor, weights: Tensor) -> tuple[Tensor, Tensor] | None:
         return least_squares(new, old, weights, self.matrix.T) if self.active else None
@@ -135,7 +133,9 @@ def _fit_norm(
     weights = (weights / weights.sum().clamp(min=1e-30))[:, None]
     found, wanted = functional.layer_norm(total, total.shape[1:], eps=norm.eps), narrow(x)
     means = [(each * weights).sum(0) for each in (found, wanted)]
-    spreads = [((each - mean).square() * weights).sum() + 1e-12 for each, mean in zip((found, wanted), means, strict=True)]
+    spreads = [
+        ((each - mean).square() * weights).sum() + 1e-12 for each, mean in zip((found, wanted), means, strict=True)
+    ]
     gain = (spreads[1] / spreads[0]).sqrt()
     _assign(norm, gain.expand_as(norm.weight), means[1] - gain * means[0])
     return norm(total)

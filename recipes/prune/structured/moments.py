@@ -25,7 +25,11 @@ class Moments:
     """Weighted running sums of values, and of the gradients that go with them."""
 
     def __init__(self, values: int, gradients: int) -> None:
-        self._xx, self._x, self._gg = torch.zeros(values, values), torch.zeros(values), torch.zeros(gradients, gradients)
+        self._xx, self._x, self._gg = (
+            torch.zeros(values, values),
+            torch.zeros(values),
+            torch.zeros(gradients, gradients),
+        )
         self._weight, self._squares = 1e-30, 0.0
 
     def add(self, x: Tensor, gradient: Tensor) -> Tensor:

@@ -1,0 +1,88 @@
+"""The candidates of the goal ``speed``, and which to try next. It is a small JSON file, so that a search can resume."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from recipes import files
+
+MOST_RUNGS = 16
+FIRST_SHARE = 0.4  # of the original's time
+LARGEST_STEP, SMALLEST_STEP = 0.55, 0.87  # what a rung keeps of its parent's time
+WITHIN_REACH = 1.35  # more teaching may bring a strain like this under 1
+
+
+@dataclass(frozen=True)
+class Rung:
+    number: int
+    share: float  # of the time of the original's layers, by the latency model
+    width: int
+    heads: list[int]
+    units: list[int]
+    strain: float  # the expected loss over that allowed; the rung passes at 1 or less
+    error: float  # against the tuning rows' labels, or 1
+    speed: float  # measured, over that of the unpruned int8 file
+    seconds: float  # that the rung took to make and judge
+
+    @property
+    def passed(self) -> bool:
+        return self.strain <= 1
+
+
+@dataclass(frozen=True)
+class Step:
+    parent: Rung | None  # None is the original
+    share: float | None  # None is to teach the parent further, in the shape that it has
+
+
+@dataclass
+class Ladder:
+    path: Path
+    rungs: list[Rung] = field(default_factory=list)
+
+    @classmethod
+    def open(cls, path: Path) -> Ladder:
+        with suppress(OSError, ValueError, TypeError):
+            return cls(path, [Rung(**rung) for rung in json.loads(path.read_bytes())])
+        return cls(path)
+
+    def add(self, rung: Rung) -> None:
+        self.rungs.append(rung)
+        with files.staging(self.path.parent) as staged:
+            (staged / self.path.name).write_text(json.dumps([asdict(each) for each in self.rungs]), encoding="utf-8")
+
+    @property
+    def seconds(self) -> float:
+        return sum(rung.seconds for rung in self.rungs)
+
+    def table(self, chosen: Rung | None = None) -> tuple[dict[str, Any], ...]:
+        """For the report."""
+        shown = ("width", "heads", "units", "speed", "strain", "seconds")
+        return tuple({name: getattr(rung, name) for name in shown} | {"chosen": rung is chosen} for rung in self.rungs)
+
+    @property
+    def best(self) -> Rung | None:
+        """The smallest that passed."""
+        return min((r for r in self.rungs if r.passed), key=lambda rung: (rung.share, rung.strain), default=None)
+
+    def next_step(self, last_chance: bool = False) -> Step | None:
+        """Down while the rungs pass, and by more if there is room to spare. After a failure, back half of the way."""
+        if not self.rungs:
+            return Step(None, FIRST_SHARE)
+        if len(self.rungs) >= MOST_RUNGS:
+            return None
+        last, best = self.rungs[-1], self.best
+        if last.passed:
+            return Step(last, last.share * min(max(last.strain, LARGEST_STEP), SMALLEST_STEP))
+        tries = [rung.strain for rung in self.rungs if rung.share == last.share]
+        gain = tries[-2] / tries[-1] if len(tries) > 1 else WITHIN_REACH
+        if last.strain <= (min(gain, 1.15) if last_chance else max(gain, 1.1)) and len(tries) < 4:
+            return Step(last, None)
+        above = best.share if best else 1.0
+        if last.share > 0.93 * above:  # there is no shape between them that is worth a rung
+            return Step(last, None) if last.strain <= WITHIN_REACH else None
+        return Step(best, (above * last.share) ** 0.5)

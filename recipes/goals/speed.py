@@ -1,0 +1,161 @@
+"""The goal ``speed``: prune, teach and judge in rounds, and keep the smallest student that stays close enough."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+
+from recipes import progress, storage
+from recipes.goals import material, output
+from recipes.goals.budget import Budget
+from recipes.goals.int8 import Outcome, calibrated
+from recipes.goals.judge import Judge
+from recipes.goals.ladder import Ladder, Rung
+from recipes.goals.school import School
+from recipes.goals.workspace import Workspace
+from recipes.measure import Predictor, score
+from recipes.measure.quality import verdict
+from recipes.models import find_encoder
+from recipes.models.shapes import require_encoder, shape_of
+from recipes.prune.structured import Latency, measure_latency
+from recipes.runtime import Exporter
+from recipes.tensor import Int8Plan
+
+ROUNDS = 8  # that the time is cut into, if each is then long enough to be worth its pruning and judging
+FEWEST_ROWS = 16  # to judge by, and three times as many to learn from
+_TUNING_SHARE = 0.05  # of the time, for the original to read the tuning rows
+UNPRUNED = "so this is the result of the goal int8"
+
+
+@dataclass(frozen=True)
+class Search:
+    model: Any
+    original: Predictor
+    workspace: Workspace
+    options: Int8Plan
+    int8: Outcome  # whose file is in the workspace's draft
+    held_out: datasets.Dataset
+    reference: np.ndarray  # the original's outputs for those
+    max_drop: float
+    batch_size: int
+    seed: int
+
+    def improve(self, pool: datasets.Dataset, budget: Budget) -> Outcome:
+        """Put a pruned model in the place of the ``int8`` one, if any is close enough and faster, or else say why."""
+        if find_encoder(self.model) is None:
+            return self._unpruned(f"Only the BERT, DistilBERT and RoBERTa families can be pruned, {UNPRUNED}.")
+        ladder, task = Ladder.open(self.workspace.folder / "ladder.json"), self.original.task
+        whole = budget.left_to_search()
+        end = time.monotonic() + whole - ladder.seconds
+        affordable = max(4 * FEWEST_ROWS, int(2 * _TUNING_SHARE * whole / budget.row_seconds))
+        size = len(task.sample(pool, 32 * task.tuning_rows, self.seed))
+        count = int(self.workspace.remember("judged-rows", lambda: min(size // 4, affordable)))
+        with progress.waiting("Reading the training text"):
+            tuning, texts = material.divide(self.original, pool, count, self.seed) if count else (pool, [])
+        if count < FEWEST_ROWS or not texts:
+            return self._unpruned(f"Pruning needs {4 * FEWEST_ROWS} training rows or more, {UNPRUNED}.")
+        special = self.original.tokenizer.all_special_ids
+        school = School(self.model, texts, special, whole, self.seed + len(ladder.rungs))
+        needed = 2.5 * school.overhead + len(tuning) * budget.row_seconds
+        if not ladder.rungs and (lacking := needed - (end - time.monotonic())) > 0:
+            return self._unpruned(f"There was no time to prune, {UNPRUNED}. Add {math.ceil(lacking / 45)} to minutes.")
+        reference = self.workspace.remember(f"judged-{count}", lambda: self.original.predict(tuning, what="Tuning"))
+        judge = Judge(
+            self.original, tuning, reference, self.max_drop, self.batch_size, "label" in self.held_out.features
+        )
+        if ladder.rungs:
+            progress.notice(f"Resuming the search after round {len(ladder.rungs)}.")
+        self._climb(ladder, school, judge, end, len(tuning) * budget.row_seconds / 8)
+        if (best := ladder.best) is None or best.speed <= 1:
+            note = f"No pruned model was both close enough and faster, {UNPRUNED}. Raise minutes or max_drop."
+        elif (lost := self._missed_by(best)) is not None:
+            note = (
+                f"The pruned model passed on the tuning rows but lost {100 * lost:.2f} points on the held-out ones, "
+                f"{UNPRUNED}. Pass training rows that are more like those, or more of them."
+            )
+        else:
+            return Outcome(self._float_layers(self._install(best)), (), ladder.table(best), len(tuning))
+        return replace(self._unpruned(note), candidates=ladder.table())
+
+    def _missed_by(self, rung: Rung) -> float | None:
+        """The one use of the held-out rows: a model that plainly breaks the promise is not delivered."""
+        variants = {"original": self.original, "speed": self.original.using(self._file(rung, ".onnx"))}
+        row = score(variants, self.held_out, batch_size=self.batch_size, outputs={"original": self.reference})[-1]
+        assert row.change is not None and row.interval is not None
+        return -row.change if verdict(row.change, row.interval, self.max_drop) == "missed" else None
+
+    def _install(self, rung: Rung) -> Any:
+        student, draft = storage.load(self._file(rung, ".h5")), self.workspace.draft
+        for stale in draft.glob(f"{output.MODEL}*"):
+            stale.unlink()
+        for suffix, name in ((".onnx", output.MODEL), (".h5", output.PRUNED)):
+            shutil.copyfile(self._file(rung, suffix), draft / name)
+        student.config.to_json_file(draft / "config.json")
+        return student
+
+    def _climb(self, ladder: Ladder, school: School, judge: Judge, end: float, judging: float) -> None:
+        """``judging`` is a guess at the seconds that it takes to write and judge a student."""
+        latency, overhead = self._latency(judge), school.overhead + judging
+        whole = end - time.monotonic() + ladder.seconds
+        while (left := end - time.monotonic()) > (2 * overhead if ladder.rungs else 0):
+            started, length = time.monotonic(), max(whole / ROUNDS, 3 * overhead)
+            length = left if left < 1.5 * length else length
+            if (step := ladder.next_step(last_chance=length == left)) is None:
+                return
+            number = len(ladder.rungs) + 1
+            with progress.waiting(f"Round {number}: pruning"):
+                student = storage.load(self._file(step.parent, ".h5")) if step.parent else self.model
+                if step.share is not None and (student := school.prune(student, latency, step.share)) is None:
+                    return
+            pruned = time.monotonic()
+            with progress.waiting(f"Round {number}: teaching"):
+                seconds = min(max(length - (pruned - started), length / 2), end - pruned) - judging
+                school.teach(student, seconds, again=step.share is None)
+            taught, shape = time.monotonic(), shape_of(student)
+            path = self._write(student, number, judge.rows)
+            strain, error = judge.strain(judge.outputs(path), min((rung.error for rung in ladder.rungs), default=1))
+            speed = judge.speed(path, self.workspace.draft / output.MODEL)
+            judging, spent = time.monotonic() - taught, time.monotonic() - started
+            sizes, overhead = (shape.width, list(shape.heads), list(shape.units)), pruned - started + judging
+            ladder.add(Rung(number, school.share(latency, shape), *sizes, strain, error, speed, spent))
+            self._tidy(ladder)
+            found = "close enough" if strain <= 1 else "too far from the original"
+            progress.notice(f"Round {number}: {speed:.1f}x the speed of int8, and {found} (strain {strain:.2f}).")
+
+    def _latency(self, judge: Judge) -> Latency:
+        def prices() -> Any:
+            with progress.waiting("Timing shapes"):
+                return measure_latency(self.model, judge.feeds(), self.options, self.original.backend.threads).prices
+
+        return Latency(self.workspace.remember("latency", prices), require_encoder(self.model).reads_first)
+
+    def _write(self, student: Any, number: int, tuning: datasets.Dataset) -> Path:
+        storage.save(student, self._file(number, ".h5"))
+        plan = calibrated(student, self.original, tuning, self.options)
+        plan = plan.without([f"{name}.weight" for name in self._float_layers(student)])
+        return Exporter(student, self.original.tokenizer).write(self._file(number, ".onnx"), plan).path
+
+    def _float_layers(self, student: Any) -> tuple[str, ...]:
+        """Those of the int8 result. Narrowing spreads the outlier channels that they were kept for over all."""
+        if shape_of(student).width < shape_of(self.model).width:
+            return ()
+        return tuple(name for name in self.int8.float_layers if student.get_submodule(name).weight.numel())
+
+    def _tidy(self, ladder: Ladder) -> None:
+        for rung in ladder.rungs[:-1]:
+            for suffix in (".h5", ".onnx") if rung is not ladder.best else ():
+                self._file(rung, suffix).unlink(missing_ok=True)
+
+    def _file(self, rung: Rung | int, suffix: str) -> Path:
+        return self.workspace.folder / f"round-{rung if isinstance(rung, int) else rung.number}{suffix}"
+
+    def _unpruned(self, note: str) -> Outcome:
+        progress.notice(note)
+        return replace(self.int8, notes=(*self.int8.notes, note))
