@@ -104,11 +104,25 @@ def check_05(out):
         assert 0 < (found - expected).norm() < 0.15 * (expected - expected.mean(0)).norm()
 
 
+def check_06(out):
+    report, steps = Report.load(out / "fast"), json.loads((out / "steps.json").read_text())
+    deleted, refitted, ordered = (sum(errors) for errors in steps["errors"].values())
+    assert max(refitted, ordered) < 0.8 * deleted
+    assert (
+        steps["cuts"]["narrowed, 70%"]["width"] < 128 and min(cut["agreement"] for cut in steps["cuts"].values()) > 0.85
+    )
+    assert (report.goal, report.verdict) == ("speed", "met")
+    # How far the search gets depends on the machine; tests/test_speed.py holds what it does without a clock.
+    assert ("pruned.h5" in report.files) == any(one["chosen"] for one in report.candidates)
+    assert Report.load(out.parent / "out" / "my-fast-model").verdict != "missed"
+
+
 SMALL = "google/bert_uncased_L-2_H-128_A-2"
 QUICK_02 = {"task": "sample", "small_steps": 8, "calibration_tokens": 3000, "steps": 10, "timing_seconds": 1}
 QUICK_03 = {"model_name": SMALL, "train_rows": 64, "eval_rows": 100, "max_length": 48, "timing_seconds": 1}
 QUICK_04 = {"task": "sample", "fine_tune_rows": 0, "widths": [2], "penalties": [4], "timing_seconds": 0.2}
 QUICK_05 = {"task": "sample", "bert_steps": 45, "lstm_steps": 60, "lstm_width": 64, "timing_seconds": 0.2}
+QUICK_06 = {"task": "sample", "calibration_tokens": 3000, "shares": [0.7], "max_drop": 0.1}
 
 
 def tuned(folder):
@@ -159,6 +173,11 @@ RUNS = {
         QUICK_04 | {"fine_tune_rows": 32, "steps": 2, "eval_rows": 32},
     ),
     "05_quantize_a_checkpoint": (QUICK_05, check_05, QUICK_05 | {"eval_rows": 100, "bert_steps": 30, "lstm_steps": 20}),
+    "06_fastest_model": (
+        QUICK_06 | {"model_name": tuned, "minutes": 0.5},
+        check_06,
+        QUICK_06 | {"model_name": tuned, "minutes": 0.2, "eval_rows": 32},
+    ),
 }
 
 

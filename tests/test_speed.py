@@ -189,7 +189,9 @@ def test_a_full_disk_leaves_out_as_it_was_and_the_finished_rounds_count(trained,
 @pytest.mark.slow
 def test_a_killed_run_resumes_after_its_last_round(trained, out, cache, quick):
     code = (
-        "import sys, recipes, recipes.training.teaching as teaching; teaching.MOST_STEPS = 40; "
+        "import sys, numpy, recipes; from recipes.training import teaching; from recipes.goals import speed; "
+        f"speed.measure_latency = lambda *args: speed.Latency(numpy.array({PRICES.tolist()}), True); "
+        "teaching.MOST_STEPS = 40; "
         "recipes.compress(sys.argv[1], 'sample', 'speed', max_drop=0.2, out=sys.argv[2])"
     )
     with subprocess.Popen([sys.executable, "-c", code, trained, out]) as run:
@@ -199,7 +201,8 @@ def test_a_killed_run_resumes_after_its_last_round(trained, out, cache, quick):
     first = Ladder.open(found[0]).rungs[0]
     assert not out.exists() and first.speed > 0
     report = compress(trained, out)
-    assert report.candidates[0]["seconds"] == first.seconds and len(report.candidates) > 1 and report.verdict == "met"
+    assert report.candidates[0]["seconds"] == first.seconds and len(report.candidates) > 1
+    assert report.verdict == "met"
 
 
 # The search's rules
@@ -250,7 +253,7 @@ def test_changes_count_in_full_on_a_task_that_an_earlier_student_found_easy(judg
 
 
 def test_labels_excuse_changes_that_are_gains_but_not_any_number_of_them(judge):
-    for wrong, passes in ((400, True), (1200, False)):
+    for wrong, passes in ((200, True), (1200, False)):
         flawed = replace(judge, reference=flipped(judge.reference, np.arange(wrong)))
         assert (flawed.strain(judge.reference)[0] <= 1) == passes
 

@@ -160,7 +160,6 @@ def test_changed_texts_keep_their_special_tokens_and_are_never_longer(model, tex
 
 def test_teaching_brings_a_student_closer_on_new_text_within_the_memory_given(model, texts, monkeypatch):
     monkeypatch.setattr(teaching, "MOST_STEPS", 80)
-    monkeypatch.setattr(teaching, "LEARNING_RATE", 2e-3)
     stream, found = iter(batches(model, texts, 80)), survey(model, batches(model, texts))
     teacher = teaching.Teacher(model, stream, lenses(found), Objective.of(model), memory=2e6)
     student = refit(model, found, rank_sublayers(model, found), Shape(8, (1, 0), (0, 0)))

@@ -84,5 +84,10 @@ class Ladder:
             return Step(last, None)
         above = best.share if best else 1.0
         if last.share > 0.93 * above:  # there is no shape between them that is worth a rung
-            return Step(last, None) if last.strain <= WITHIN_REACH else None
+            return self.teaching_step()
         return Step(best, (above * last.share) ** 0.5)
+
+    def teaching_step(self) -> Step | None:
+        """What is left to try without pruning."""
+        last = self.rungs[-1]
+        return Step(last, None) if 1 < last.strain <= 2 * WITHIN_REACH - 1 and len(self.rungs) < MOST_RUNGS else None

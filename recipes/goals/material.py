@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import datasets
 import numpy as np
@@ -67,14 +66,8 @@ def _tokens(original: Predictor, texts: datasets.Dataset, seed: int) -> list[np.
     found: list[np.ndarray] = []
     total = 0
     for chunk in texts.shuffle(seed=seed, keep_in_memory=True).iter(512):
-        new = _arrays(original.tokens(chunk))
+        new = original.token_arrays(chunk)
         found += new
         if (total := total + sum(text.shape[1] for text in new)) >= MOST_TOKENS:
             break
     return found
-
-
-def _arrays(encoded: Mapping[str, Any]) -> list[np.ndarray]:
-    ids = encoded["input_ids"]
-    segments = encoded.get("token_type_ids") or [[0] * len(row) for row in ids]
-    return [np.array(pair, np.int32) for pair in zip(ids, segments, strict=True) if len(pair[0])]

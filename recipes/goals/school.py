@@ -58,12 +58,18 @@ class School:
         return self._survey(self.model)
 
     def prune(self, student: Any, latency: Latency, share: float) -> Any | None:
-        """A new model that takes this share of the original's time, or None if no smaller one does."""
+        """A new model that takes this share of the original's time, or a little more if no shape is that quick.
+
+        None if there is nothing left to remove.
+        """
         found = self._original if student is self.model else self._survey(student)
         whole, now, step = shape_of(self.model), shape_of(student), head_size(self.model.config)
         rankings, narrow = rank_sublayers(student, found), step * round(whole.width * share**_NARROWING / step)
-        best, least = None, np.inf
-        for width in sorted({now.width, min(now.width, max(narrow, step))}):
+        widths, best, least = sorted({now.width, min(now.width, max(narrow, step))}), None, np.inf
+        bare = Shape(widths[0], (1, *[0] * (len(now.heads) - 1)), (0,) * len(now.units))
+        # In a small model most of the time is fixed, so a round takes at most three quarters of the rest.
+        share = max(share, 0.75 * self.share(latency, bare) + 0.25 * self.share(latency, now))
+        for width in widths:
             chosen = allocate(rankings, latency, width, share * latency(whole))
             if chosen is not None and chosen[1] != now:
                 smaller = refit(student, found, rankings, chosen[1])

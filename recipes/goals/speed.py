@@ -52,7 +52,8 @@ class Search:
         if find_encoder(self.model) is None:
             return self._unpruned(f"Only the BERT, DistilBERT and RoBERTa families can be pruned, {UNPRUNED}.")
         ladder, task = Ladder.open(self.workspace.folder / "ladder.json"), self.original.task
-        whole = budget.left_to_search()
+        # The original has read the held-out rows by now, and it was most of their cost.
+        whole = budget.left_to_search() + 0.7 * len(self.held_out) * budget.row_seconds
         end = time.monotonic() + whole - ladder.seconds
         affordable = max(4 * FEWEST_ROWS, int(2 * _TUNING_SHARE * whole / budget.row_seconds))
         size = len(task.sample(pool, 32 * task.tuning_rows, self.seed))
@@ -102,12 +103,16 @@ class Search:
 
     def _climb(self, ladder: Ladder, school: School, judge: Judge, end: float, judging: float) -> None:
         """``judging`` is a guess at the seconds that it takes to write and judge a student."""
-        latency, overhead = self._latency(judge), school.overhead + judging
+        latency, pruning = self._latency(judge), school.overhead
         whole = end - time.monotonic() + ladder.seconds
-        while (left := end - time.monotonic()) > (2 * overhead if ladder.rungs else 0):
-            started, length = time.monotonic(), max(whole / ROUNDS, 3 * overhead)
+        while True:
+            started, length = time.monotonic(), max(whole / ROUNDS, 2.5 * (pruning + judging))
+            left = end - started
             length = left if left < 1.5 * length else length
-            if (step := ladder.next_step(last_chance=length == left)) is None:
+            step = ladder.next_step(last_chance=length == left)
+            if step and ladder.rungs and left < 1.3 * pruning + 2 * judging:
+                step = ladder.teaching_step() if left > 3 * judging else None
+            if step is None:
                 return
             number = len(ladder.rungs) + 1
             with progress.waiting(f"Round {number}: pruning"):
@@ -123,7 +128,8 @@ class Search:
             strain, error = judge.strain(judge.outputs(path), min((rung.error for rung in ladder.rungs), default=1))
             speed = judge.speed(path, self.workspace.draft / output.MODEL)
             judging, spent = time.monotonic() - taught, time.monotonic() - started
-            sizes, overhead = (shape.width, list(shape.heads), list(shape.units)), pruned - started + judging
+            pruning = pruning if step.share is None else pruned - started
+            sizes = shape.width, list(shape.heads), list(shape.units)
             ladder.add(Rung(number, school.share(latency, shape), *sizes, strain, error, speed, spent))
             self._tidy(ladder)
             found = "close enough" if strain <= 1 else "too far from the original"

@@ -65,6 +65,12 @@ class Predictor:
         wanted = {"return_attention_mask": True, "return_token_type_ids": "token_type_ids" in self.backend.inputs}
         return self.task.encode(batch, self.tokenizer, self.max_length, **wanted, **options)
 
+    def token_arrays(self, batch: Mapping[str, list[Any]]) -> list[np.ndarray]:
+        """For each text or window that has any tokens, (2, length): their ids and their segments."""
+        ids, segments = (encoded := self.tokens(batch))["input_ids"], encoded.get("token_type_ids")
+        pairs = zip(ids, segments or [[0] * len(row) for row in ids], strict=True)
+        return [np.array(pair, np.int32) for pair in pairs if len(pair[0])]
+
     def unpadded(self, rows: datasets.Dataset, count: int) -> Iterator[dict[str, np.ndarray]]:
         """The back end's inputs for a sample of single texts, or of one window from each row that has several."""
         for i, row in enumerate(sample_rows(self.task.texts(rows), count).iter(1)):

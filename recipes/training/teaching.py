@@ -24,8 +24,8 @@ from recipes.models.shapes import require_encoder
 from recipes.training import packed
 from recipes.training.objective import Objective
 
-HIDDEN_WEIGHT = 10.0
-LEARNING_RATE = 2e-4
+HIDDEN_WEIGHT = 40.0  # states hold far more to learn from than outputs do
+RATE_BY_WIDTH = 0.03  # over the student's width, the peak learning rate: a wider sum adds up more of Adam's noise
 MOST_STEPS = 6000  # in one call, so that a tiny model doesn't fill the time that a large one needs
 _WARM_UP = 0.05
 
@@ -95,7 +95,7 @@ class Teacher:
                 loss = loss + HIDDEN_WEIGHT * sum(errors) / max(1, len(errors))
             loss.backward()
             if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
-                optimizer.param_groups[0]["lr"] = rate * LEARNING_RATE * min(done / _WARM_UP, 1 - done)
+                optimizer.param_groups[0]["lr"] = rate * RATE_BY_WIDTH / width * min(done / _WARM_UP, 1 - done)
                 optimizer.step()
             optimizer.zero_grad()
             tokens += lesson.batch.count
