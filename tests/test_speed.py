@@ -75,6 +75,8 @@ def test_the_report_gives_the_real_bytes_and_times_of_a_smaller_model(trained, o
 
 def test_the_result_can_be_pruned_again(trained, out, lenient):
     first = compress(trained, out, max_drop=0.9)
+    with pytest.raises(InputError, match=r"would replace .* the model that it starts from"):
+        compress(out / "pruned.h5", out)
     second = compress(out / "pruned.h5", out.with_name("again"), max_drop=0.9)
     assert second["speed"].bytes < first["speed"].bytes
 
@@ -122,9 +124,10 @@ def fell_back(report, out, reason):
     return reason in " ".join(report.notes) and "pruned.h5" not in report.files and (out / "model.onnx").exists()
 
 
-def test_too_few_rows_give_the_int8_result(trained, out, sample):
-    report = compress(trained, out, sample["train"].select(range(3)), eval_data=sample["validation"])
-    assert fell_back(report, out, "Pruning needs 64 training rows")
+@pytest.mark.parametrize("rows", [[0, 1, 2], [0, 1] * 100])
+def test_too_few_different_rows_give_the_int8_result(trained, out, sample, rows):
+    report = compress(trained, out, sample["train"].select(rows), eval_data=sample["validation"])
+    assert fell_back(report, out, "Pruning needs 64 different rows")
 
 
 @pytest.mark.slow
@@ -135,7 +138,7 @@ def test_another_architecture_gives_the_int8_result(out, tokenizer, sample):
 
 def test_a_promise_that_no_student_keeps_gives_the_int8_result_and_removes_an_old_student(trained, out, quick):
     assert "pruned.h5" in compress(trained, out).files
-    report = compress(trained, out, max_drop=0)
+    report = compress(trained, out, max_drop=1e-6)
     assert fell_back(report, out, "No pruned model was both close enough") and not (out / "pruned.h5").exists()
     assert report.verdict == "met" and all(one["strain"] > 1 and not one["chosen"] for one in report.candidates)
 

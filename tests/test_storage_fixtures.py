@@ -53,3 +53,10 @@ def test_a_plain_module_of_format_1_has_the_values_that_it_had():
     assert (weight.bits, weight.scale.tolist(), weight.zero_point.tolist()) == (4, [1, 2, 4, 8], [3] * 4)
     assert read_by_the_specification(path)["weight"].tolist() == [list(range(16))] * 4
     assert {row.name: row.form for row in describe(path)}["sparse"] == "entropy"
+
+
+def test_a_pruned_embedder_of_format_1_gives_the_vector_that_it_gave():
+    model, ids = recipes.load(FIXTURES / "model-format-1-pruned-embedder.h5"), torch.arange(4, 12)[None]
+    vector = model(ids, torch.ones_like(ids))["sentence_embedding"][0]
+    assert model.config.layer_shapes == [[1, 0], [0, 16]] and len(vector) == 32
+    assert vector[:4].tolist() == pytest.approx([0.3124, -0.2927, 0.0915, 0.0532], abs=1e-4)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import datasets
 import resumable
+import usage
 
 import recipes
 
@@ -42,3 +44,21 @@ def case(name: str) -> tuple[str | Path, datasets.DatasetDict]:
         settings = {"epochs": 1, "learning_rate": 5e-5, "batch_size": 16}
         return tuned("bert-base-mrpc", "google-bert/bert-base-uncased", data, **settings), data
     return {"sst2": SST2, "stsb": MINILM}[name], data
+
+
+def compressed(name: str, minutes: float, max_drop: float = 0.01, after: Path | None = None) -> Path:
+    """The ``out`` folder of a run in a fresh process, with ``usage.json``. ``after`` is a result to prune again."""
+    out = resumable.folder("speed") / f"{after.name if after else name}_{minutes:g}_{max_drop:g}"
+    if not (out / "usage.json").exists():
+        case(name)
+        seconds, peak, _ = usage.watch(
+            __file__, name, minutes, max_drop, out, *([after / "pruned.h5"] if after else [])
+        )
+        (out / "usage.json").write_text(json.dumps({"minutes taken": seconds / 60, "peak GB": peak}))
+    return out
+
+
+if __name__ == "__main__":
+    name, minutes, max_drop, out, *pruned = sys.argv[1:]
+    model, data = case(name)
+    recipes.compress(*(pruned or [model]), data, "speed", float(max_drop), float(minutes), out, threads=2)

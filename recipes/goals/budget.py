@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 import datasets
+import numpy as np
 
 from recipes.data import sample_rows
 from recipes.errors import InputError
@@ -51,7 +52,7 @@ def plan_budget(
     original(probe[:1])  # the first call pays for one-off set-up
     before = time.monotonic()
     original.predict(probe)
-    row_seconds = 2 * (time.monotonic() - before) / len(probe)
+    row_seconds = (time.monotonic() - before) / len(probe) * _passes(original, held_out, probe, batch_size)
     # The shortest timing runs one batch twice, for latency and again for throughput.
     timing = (
         _FIXED
@@ -68,3 +69,13 @@ def plan_budget(
     held_out_rows = min(len(held_out), int(affordable / 2))
     tuning_rows = min(len(tuning), MOST_TUNING_ROWS, max(FEWEST_ROWS, int((affordable - held_out_rows) / 4)))
     return Budget(deadline, row_seconds, timing + held_out_rows * row_seconds, tuning_rows, held_out_rows)
+
+
+def _passes(original: Predictor, rows: datasets.Dataset, probe: datasets.Dataset, batch_size: int) -> float:
+    """What a row costs the original and a candidate, in rows of the probe. That may lack the few long ones."""
+    if original.task.by_query:
+        return 2
+    lengths = original.lengths(sample_rows(rows, MOST_TUNING_ROWS)) + 1
+    padded = np.mean([lengths[start : start + batch_size].max() for start in range(0, len(lengths), batch_size)])
+    candidate = max(1, padded / lengths.mean() / 4)  # only attention sees padding
+    return float((1 + candidate) * max(1, lengths.mean() / (original.lengths(probe) + 1).mean()))

@@ -21,11 +21,11 @@ from recipes.measure import Predictor
 from recipes.measure.quality import paired_interval
 from recipes.measure.timing import time_predictors
 
-MEMORISED_ERROR = 0.06  # the most that is assumed of an original whose tuning rows don't show its errors
+MEMORISED_ERROR = 0.04  # assumed where the tuning rows show none; low, since fewer answers change on those, too
 MOST_ERROR = 0.2
 LABELS_LEEWAY = 4
 UNLABELLED_MARGIN = 0.75
-_TIMED_ROWS, _MOST_STRAIN = 64, 1000.0
+_TIMED_ROWS, _FED_TOKENS, _MOST_STRAIN = 64, 1024, 1000.0
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Judge:
                 low, high = paired_interval(task, outputs, self.reference, labels)
                 shown = before - after + (high - low) / 3  # with nine chances in ten, the loss is no more
                 expected = min(expected, max(shown, expected / LABELS_LEEWAY))
-        strain = expected / max(self.max_drop, 1e-9)
+        strain = expected / self.max_drop
         return (strain if strain < _MOST_STRAIN else _MOST_STRAIN), float(np.nan_to_num(error, nan=1))
 
     def outputs(self, path: Path) -> np.ndarray:
@@ -74,9 +74,10 @@ class Judge:
         return float(np.median(times["old"] / times["new"]))
 
     def feeds(self) -> list[dict[str, np.ndarray]]:
-        """Typical calls of the graph."""
+        """Typical calls of the graph. Large batches are cut down, since two dozen graphs will hold their buffers."""
         original, count = self.original, 48
         if self.batch_size == 1:
             return list(original.unpadded(self.rows, count))
         texts = original.task.texts(self.rows)
-        return [original.encode(texts[batch]) for batch in original.batches(texts, self.batch_size)[:count]]
+        feeds = [original.encode(texts[batch]) for batch in original.batches(texts, self.batch_size)[:count]]
+        return [{name: ids[: max(1, _FED_TOKENS // ids.shape[1])] for name, ids in feed.items()} for feed in feeds]

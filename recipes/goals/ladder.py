@@ -76,8 +76,8 @@ class Ladder:
         if len(self.rungs) >= MOST_RUNGS:
             return None
         last, best = self.rungs[-1], self.best
-        if last.passed:
-            return Step(last, last.share * min(max(last.strain, LARGEST_STEP), SMALLEST_STEP))
+        if last.passed:  # the strain grows about as the inverse square of the share
+            return Step(last, last.share * min(max(last.strain**0.5, LARGEST_STEP), SMALLEST_STEP))
         tries = [rung.strain for rung in self.rungs if rung.share == last.share]
         gain = tries[-2] / tries[-1] if len(tries) > 1 else WITHIN_REACH
         if last.strain <= (min(gain, 1.15) if last_chance else max(gain, 1.1)) and len(tries) < 4:

@@ -9,16 +9,18 @@ import numpy as np
 
 from recipes.data import sample_queries, sample_rows
 from recipes.measure import Predictor
-from recipes.tasks import Task
+from recipes.tasks import WindowedTask
 
 MOST_TOKENS = 2_000_000  # more than two cores can teach in an hour
 MOST_QUERIES = 10_000
 _RUN, _SHARED = 4, 0.3  # a row repeats the tuning rows if more than this share of its runs of four words is in them
 
 
-def usable(rows: datasets.Dataset, task: Task, seed: int) -> datasets.Dataset:
+def usable(original: Predictor, rows: datasets.Dataset, seed: int) -> datasets.Dataset:
     """A sample with about as much text as can be used."""
-    words = np.mean([len(each) for each in _words(sample_rows(rows, 256, seed))])
+    task = original.task
+    most = np.inf if isinstance(task, WindowedTask) else original.max_length
+    words = np.mean([min(len(each), most) for each in _words(sample_rows(rows, 256, seed))])
     return (sample_queries if task.by_query else sample_rows)(rows, int(MOST_TOKENS / (words + 2)) + 1, seed)
 
 
@@ -40,15 +42,20 @@ def divide(
     if taken.all():
         return tuning, []
     others = _without_repeats(*(pool.select(np.flatnonzero(side), keep_in_memory=True) for side in (~taken, taken)))
+    if not len(others):
+        return tuning, []
     return tuning, _tokens(original, task.texts(task.sample(others, MOST_QUERIES if task.by_query else None)), seed)
 
 
 def _without_repeats(rows: datasets.Dataset, tuning: datasets.Dataset) -> datasets.Dataset:
     """A student that had read most of a tuning row would look better than it is. But if most rows are so alike, the
-    rows to come will be too."""
+    rows to come will be too, and only copies go."""
     seen = set().union(*map(_runs, _words(tuning)))
     fresh = [i for i, runs in enumerate(map(_runs, _words(rows))) if len(runs & seen) <= _SHARED * len(runs)]
-    return rows.select(fresh, keep_in_memory=True) if 2 * len(fresh) >= len(rows) else rows
+    if 2 * len(fresh) < len(rows):
+        copies = set(map(tuple, _words(tuning)))
+        fresh = [i for i, words in enumerate(_words(rows)) if tuple(words) not in copies]
+    return rows.select(fresh, keep_in_memory=True)
 
 
 def _words(rows: datasets.Dataset) -> Iterator[list[str]]:

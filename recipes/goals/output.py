@@ -51,6 +51,12 @@ def require_room(out: Path, draft: Path | None = None, others: Sequence[str] = (
         )
 
 
+def require_apart(out: Path, source: Path | None) -> None:
+    """Refuse to replace the very file that is being compressed."""
+    if source and source.resolve().parent == out.resolve() and source.name in _our_files(_previous(out)):
+        raise InputError(f"This run would replace {source}, the model that it starts from. Pass another folder as out.")
+
+
 def publish(
     draft: Path, out: Path, report: Report, *, pairs: bool, classes: Sequence[str], task: Task | None = None
 ) -> Report:

@@ -23,7 +23,7 @@ from recipes.goals.workspace import fingerprint, open_workspace
 from recipes.measure import Predictor, Report, compare
 from recipes.measure.advice import say_early
 from recipes.measure.findings import as_requested, check_requests
-from recipes.measure.opening import open_checkpoint
+from recipes.measure.opening import model_file, open_checkpoint
 from recipes.measure.quality import check_max_drop
 from recipes.models import Checkpoint, Model, find_encoder, head_of
 from recipes.models.checkpoint import reconfigured
@@ -77,8 +77,8 @@ def compress(
         data: Anything that ``load_data`` takes. Labels are optional.
         goal: "int8", or "speed" to prune the model and teach it first. That also leaves ``pruned.h5``, for PyTorch.
         max_drop: The loss allowed in the task's main metric, on a 0-1 scale: 0.01 is one point.
-        minutes: An upper limit on the whole call. Fewer rows are used if that is what it takes, and "speed" makes
-            use of all the time.
+        minutes: An upper limit on the whole call. Fewer rows are used if that is what it takes, and "speed"
+            searches for most of it.
         out: A folder. It changes only at the end, and files that an earlier run didn't write are left alone.
         task: One of ``recipes.tasks.TASKS``. By default, what the checkpoint was saved for.
         tokenizer: A tokenizer, or its name or folder, in place of the model's own.
@@ -109,6 +109,7 @@ def compress(
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
     out, deadline = Path(out), started + 60 * minutes
     output.require_room(out, others=[output.PRUNED] if goal == "speed" else [])
+    output.require_apart(out, model_file(model))
     columns = {"text": text, "text_pair": text_pair, "label": label}
     layout = {"delimiter": delimiter, "decimal": decimal, "header": header, "quoting": quoting, "sheet": sheet}
     sources = [data] if eval_data is None else [data, eval_data]
@@ -127,7 +128,7 @@ def compress(
     if ("text_pair" in tuning.features) != ("text_pair" in held_out.features):
         raise InputError("One of data and eval_data has pairs of texts and the other doesn't. Give both the same.")
     loaded = [*checkpoint.notes, *data_notes(tuning)]
-    pool = material.usable(tuning, found, seed) if goal == "speed" else None
+    pool = material.usable(original, tuning, seed) if goal == "speed" else None
     tuning = found.sample(tuning, found.tuning_rows, seed)
     wanted = found.sample(held_out, eval_rows, seed)
     say_early(original, wanted, max_drop, "original")

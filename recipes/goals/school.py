@@ -20,7 +20,7 @@ from recipes.training.corpus import Corpus
 from recipes.training.objective import Objective
 from recipes.training.teaching import Teacher
 
-LESSON_SHARE = 0.4  # of a round's teaching time, for the teacher to read new text
+LESSON_SHARE = 1 / 3  # of a round's teaching time, for the teacher to read new text
 MOST_MEMORY = 2e9  # bytes of cached lessons
 MOST_SURVEYED = 12  # batches
 _SURVEY_SHARE = 0.02  # of all the time, for the first survey

@@ -20,7 +20,7 @@ from recipes.goals.judge import Judge
 from recipes.goals.ladder import Ladder, Rung
 from recipes.goals.school import School
 from recipes.goals.workspace import Workspace
-from recipes.measure import Predictor, score
+from recipes.measure import Predictor, score, time_predictors
 from recipes.measure.quality import verdict
 from recipes.models import find_encoder
 from recipes.models.shapes import require_encoder, shape_of
@@ -51,9 +51,12 @@ class Search:
         """Put a pruned model in the place of the ``int8`` one, if any is close enough and faster, or else say why."""
         if find_encoder(self.model) is None:
             return self._unpruned(f"Only the BERT, DistilBERT and RoBERTa families can be pruned, {UNPRUNED}.")
+        if not self.max_drop:
+            return self._unpruned(f"No pruned model can promise max_drop=0, {UNPRUNED}.")
         ladder, task = Ladder.open(self.workspace.folder / "ladder.json"), self.original.task
-        # The original has read the held-out rows by now, and it was most of their cost.
-        whole = budget.left_to_search() + 0.7 * len(self.held_out) * budget.row_seconds
+        # The original has read the held-out rows by now. What is left is two passes that are no slower than int8.
+        int8_seconds = self._int8_seconds()
+        whole = budget.left_to_search() + len(self.held_out) * (budget.row_seconds - 2 * int8_seconds)
         end = time.monotonic() + whole - ladder.seconds
         affordable = max(4 * FEWEST_ROWS, int(2 * _TUNING_SHARE * whole / budget.row_seconds))
         size = len(task.sample(pool, 32 * task.tuning_rows, self.seed))
@@ -61,7 +64,8 @@ class Search:
         with progress.waiting("Reading the training text"):
             tuning, texts = material.divide(self.original, pool, count, self.seed) if count else (pool, [])
         if count < FEWEST_ROWS or not texts:
-            return self._unpruned(f"Pruning needs {4 * FEWEST_ROWS} training rows or more, {UNPRUNED}.")
+            needs = f"Pruning needs {4 * FEWEST_ROWS} different {'queries' if task.by_query else 'rows'}"
+            return self._unpruned(f"{needs} besides the held-out ones, {UNPRUNED}. Pass more; they need no labels.")
         special = self.original.tokenizer.all_special_ids
         school = School(self.model, texts, special, whole, self.seed + len(ladder.rungs))
         needed = 2.5 * school.overhead + len(tuning) * budget.row_seconds
@@ -73,8 +77,10 @@ class Search:
         )
         if ladder.rungs:
             progress.notice(f"Resuming the search after round {len(ladder.rungs)}.")
-        self._climb(ladder, school, judge, end, len(tuning) * budget.row_seconds / 8)
-        if (best := ladder.best) is None or best.speed <= 1:
+        self._climb(ladder, school, judge, end, len(tuning) * int8_seconds + 0.15 * school.overhead)
+        if not ladder.rungs:
+            note = f"This model has too little left to remove, {UNPRUNED}."
+        elif (best := ladder.best) is None or best.speed <= 1:
             note = f"No pruned model was both close enough and faster, {UNPRUNED}. Raise minutes or max_drop."
         elif (lost := self._missed_by(best)) is not None:
             note = (
@@ -85,6 +91,12 @@ class Search:
             return Outcome(self._float_layers(self._install(best)), (), ladder.table(best), len(tuning))
         return replace(self._unpruned(note), candidates=ladder.table())
 
+    def _int8_seconds(self) -> float:
+        """For one row."""
+        file = {"int8": self.original.using(self.workspace.draft / output.MODEL)}
+        times, rows = time_predictors(file, self.held_out, self.batch_size, seconds=0.5)
+        return float(times["int8"].sum() / rows)
+
     def _missed_by(self, rung: Rung) -> float | None:
         """The one use of the held-out rows: a model that plainly breaks the promise is not delivered."""
         variants = {"original": self.original, "speed": self.original.using(self._file(rung, ".onnx"))}
@@ -93,7 +105,8 @@ class Search:
         return -row.change if verdict(row.change, row.interval, self.max_drop) == "missed" else None
 
     def _install(self, rung: Rung) -> Any:
-        student, draft = storage.load(self._file(rung, ".h5")), self.workspace.draft
+        student: Any = storage.load(self._file(rung, ".h5"))
+        draft = self.workspace.draft
         for stale in draft.glob(f"{output.MODEL}*"):
             stale.unlink()
         for suffix, name in ((".onnx", output.MODEL), (".h5", output.PRUNED)):

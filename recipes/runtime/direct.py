@@ -47,6 +47,7 @@ def write_direct(g: Graph, encoder: Encoder, inputs: Sequence[str]) -> None:
     packing, embedder = _pack(g, encoder.head), encoder.embedder
     x = _embed(g, encoder, packing, "token_type_ids" in inputs)
     for index, block in enumerate(encoder.blocks):
+        context: str | None
         if index == encoder.first_only_from:
             x, context = _attend_from_first(g, block, x, packing)
         else:
