@@ -113,7 +113,7 @@ def test_a_first_download_works_from_a_mirror_whose_404s_are_plain(trained, tmp_
             self.send_response(200 if content else 404)
             self.send_header("Content-Length", str(len(content)))
             if content:
-                self.send_header("ETag", f'"{path.name}"')
+                self.send_header("ETag", f'"{path.name.encode().hex()}"')
                 self.send_header("X-Repo-Commit", "0" * 40)
             self.end_headers()
             self.wfile.write(content if self.command == "GET" else b"")
