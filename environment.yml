@@ -27,6 +27,7 @@ dependencies:
   - psutil >=5.9
   - pyarrow >=21
   - pytorch-cpu >=2.12,<3
+  - safetensors >=0.4
   - scikit-learn >=1.5,<2
   - scipy >=1.13,<2
   - tabulate >=0.9
