@@ -21,7 +21,7 @@ from recipes.measure import Predictor
 from recipes.measure.quality import paired_interval
 from recipes.measure.timing import time_predictors
 
-MEMORISED_ERROR = 0.06  # assumed where the tuning rows show none; low, since fewer answers change on those, too
+MEMORISED_ERROR = 0.04  # assumed where the tuning rows show none; low, since fewer answers change on those, too
 MOST_ERROR = 0.2
 LABELS_LEEWAY = 4
 UNLABELLED_MARGIN = 0.75
