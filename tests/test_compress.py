@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -197,8 +198,13 @@ def test_rows_are_cut_to_fit_the_minutes(sample, monkeypatch):
     now = [0.0]
 
     class Slow:
+        task = SimpleNamespace(by_query=False)
+
         def __call__(self, batch):
             pass
+
+        def lengths(self, rows):
+            return np.full(len(rows), 10)
 
         def predict(self, rows):
             now[0] += 0.1 * len(rows)
