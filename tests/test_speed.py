@@ -232,6 +232,24 @@ def test_the_ladder_gives_up_when_nothing_passes(tmp_path):
     assert found.best is None and len(found.rungs) < 6
 
 
+def ladder_of(path, *tried):
+    return Ladder(path, [Rung(n, share, 8, [1], [1], strain, 1, 1, 1) for n, (share, strain) in enumerate(tried, 1)])
+
+
+def test_the_ladder_does_not_step_down_past_a_hopeless_share(tmp_path):
+    assert ladder_of(tmp_path, (0.6, 0.3)).next_step().share < 0.4
+    assert 0.4 < ladder_of(tmp_path, (0.4, 3), (0.6, 0.3)).next_step().share < 0.6
+
+
+def test_the_ladder_steps_further_back_from_a_worse_failure(tmp_path):
+    assert ladder_of(tmp_path, (0.4, 2)).next_step().share < ladder_of(tmp_path, (0.4, 6)).next_step().share < 1
+
+
+def test_with_nothing_to_deliver_the_last_round_cuts_less(tmp_path):
+    assert ladder_of(tmp_path, (0.4, 1.1)).next_step().share is None
+    assert ladder_of(tmp_path, (0.4, 1.1)).next_step(last_chance=True).share > 0.4
+
+
 @pytest.fixture
 def judge(trained, sample):
     rows = datasets.Dataset.from_dict({"text": ["a"] * 4000, "label": [0, 1] * 2000})

@@ -70,22 +70,26 @@ class Ladder:
         return min((r for r in self.rungs if r.passed), key=lambda rung: (rung.share, rung.strain), default=None)
 
     def next_step(self, last_chance: bool = False) -> Step | None:
-        """Down while the rungs pass, and by more if there is room to spare. After a failure, back half of the way."""
+        """Down while the rungs pass, and by more if there is room to spare. After a failure, back half way or more."""
         if not self.rungs:
             return Step(None, FIRST_SHARE)
         if len(self.rungs) >= MOST_RUNGS:
             return None
         last, best = self.rungs[-1], self.best
         if last.passed:  # the strain grows about as the inverse square of the share
-            return Step(last, last.share * min(max(last.strain**0.5, LARGEST_STEP), SMALLEST_STEP))
+            share = last.share * min(max(last.strain**0.5, LARGEST_STEP), SMALLEST_STEP)
+            hopeless = [rung.share for rung in self.rungs if rung.share < last.share and rung.strain > WITHIN_REACH]
+            return Step(last, max(share, (last.share * max(hopeless, default=0)) ** 0.5))
         tries = [rung.strain for rung in self.rungs if rung.share == last.share]
         gain = tries[-2] / tries[-1] if len(tries) > 1 else WITHIN_REACH
-        if last.strain <= (min(gain, 1.15) if last_chance else max(gain, 1.1)) and len(tries) < 4:
+        reach = max(gain, 1.1) if not last_chance else min(gain, 1.15) if best else 1  # a last round must not be a bet
+        if last.strain <= reach and len(tries) < 4:
             return Step(last, None)
         above = best.share if best else 1.0
         if last.share > 0.93 * above:  # there is no shape between them that is worth a rung
             return self.teaching_step()
-        return Step(best, (above * last.share) ** 0.5)
+        hopeful = min(last.share * (last.strain / WITHIN_REACH) ** 0.5, SMALLEST_STEP * above)
+        return Step(best, max((above * last.share) ** 0.5, hopeful))
 
     def teaching_step(self) -> Step | None:
         """What is left to try without pruning."""
