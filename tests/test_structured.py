@@ -17,6 +17,7 @@ from recipes.models import load_checkpoint
 from recipes.models.shapes import Shape, require_encoder, shape_of
 from recipes.prune.structured import Latency, Ranking, allocate, rank, rank_sublayers, refit, survey
 from recipes.prune.structured.directions import lenses
+from recipes.prune.structured.moments import Moments
 from recipes.training import packed, teaching
 from recipes.training.corpus import Corpus
 from recipes.training.objective import Objective
@@ -169,3 +170,11 @@ def test_teaching_brings_a_student_closer_on_new_text_within_the_memory_given(mo
     teacher.teach(student, 60)
     teacher.prepare(60)
     assert teacher.error(student) < 0.9 * teacher.error(untaught)
+
+
+def test_a_layer_that_many_tokens_depend_on_has_the_larger_curvature():
+    gradient = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
+    for rows in (4, 40):
+        moments = Moments(3, 3)
+        moments.add(gradient[:rows], gradient[:rows])
+        assert moments.curvature().trace() == pytest.approx(float(gradient[:rows].square().sum()), rel=1e-4)

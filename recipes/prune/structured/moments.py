@@ -49,7 +49,8 @@ class Moments:
         return _symmetric(self._xx / self._weight - torch.outer(self.mean(), self.mean()))
 
     def curvature(self) -> Tensor:
-        return _symmetric(self._gg * (self._squares / self._weight**2))
+        """Its trace is the sum of the gradients' squares, so that the losses of two layers can be compared."""
+        return _symmetric(self._gg * (self._squares / self._weight))
 
 
 @dataclass(frozen=True)
