@@ -23,8 +23,8 @@ from recipes import progress
 from recipes.errors import InputError
 from recipes.prune.selection import encoder_layers
 from recipes.training.distillation import TEMPERATURE, task_logits
+from recipes.training.gradients import add_gram
 
-_BAND = 384  # columns at a time of a symmetric product
 # A few thousand tokens leave many directions unseen, and those must not look free. For G, and for H:
 _LEAST_DIAGONAL, _DAMPING = (0.1, 1e-3), (0.1, 0.03)
 
@@ -111,12 +111,6 @@ def _direction(logits: Tensor, generator: torch.Generator) -> Tensor:
     p = (logits / TEMPERATURE).softmax(dim=1)
     noise = p.sqrt() * torch.randn(logits.shape, generator=generator).to(logits.device)
     return nn.functional.normalize(noise - p * noise.sum(dim=1, keepdim=True), dim=1)
-
-
-def add_gram(total: Tensor, x: Tensor) -> None:
-    """Add ``x.T @ x`` to the upper triangle of ``total``."""
-    for start in range(0, len(total), _BAND):
-        total[start : start + _BAND, start:].addmm_(x[:, start : start + _BAND].T, x[:, start:])
 
 
 def _factor(matrix: Tensor, least: float, damping: float) -> Factor:

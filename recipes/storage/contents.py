@@ -15,11 +15,11 @@ from torch import Tensor
 
 from recipes.errors import InputError
 from recipes.storage import container, forms
-from recipes.tensor import QuantizedTensor
+from recipes.tensor import LowRank, QuantizedTensor
 
 MANIFEST = "manifest"
 MANIFEST_LIMIT = 2**25  # bytes
-_ENTRY_KEYS = {"shape", "dtype", "stored", "form", "crc32", "quantized", "compute", "derived"}
+_ENTRY_KEYS = {"shape", "dtype", "stored", "form", "crc32", "quantized", "compute", "derived", "rank"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Stored:
     stored: str  # the type in the file
     form: str
     size: int  # the bytes of its datasets
-    read: Callable[[], Tensor | QuantizedTensor]
+    read: Callable[[], Tensor | QuantizedTensor | LowRank]
     int8: bool = False  # the weight of a linear layer that computes in int8
     derived: bool = False  # a buffer that the model can also compute from its config
 

@@ -15,9 +15,9 @@ from recipes.models import Embedder
 from recipes.storage.contents import Stored
 from recipes.storage.forms import dtype_name
 from recipes.storage.slots import Slot, find_slots
-from recipes.tensor import QuantizedTensor
+from recipes.tensor import LowRank, QuantizedTensor
 from recipes.tensor.dynamic import int8_linear, int8_state
-from recipes.tensor.remembered import recall, remember
+from recipes.tensor.remembered import recall_any, remember
 
 _FIX = "Pass a model like the saved one as into=."
 
@@ -66,7 +66,7 @@ def state_of(model: nn.Module, names: list[str]) -> dict[str, Stored]:
             return Stored(tuple(tensor.codes.shape), torch.float32, "int8", "dense", 0, lambda: tensor, int8=True)
         if tensor.is_meta:
             raise InputError(f"neither it nor into has values for {name}. Pass a model with its weights loaded.")
-        value = (name in slots and recall(slots[name].module, slots[name].attribute)) or tensor.cpu()
+        value = (name in slots and recall_any(slots[name].module, slots[name].attribute)) or tensor.cpu()
         return Stored(
             tuple(tensor.shape), tensor.dtype, dtype_name(tensor.dtype), "dense", 0, lambda: copy.deepcopy(value)
         )
@@ -92,16 +92,16 @@ def _derive_buffers(model: Any, empty: Mapping[str, Slot]) -> None:
     model.initialize_weights()
 
 
-def _assign(tied: list[Slot], value: Tensor | QuantizedTensor, dtype: torch.dtype) -> None:
-    tensor = (value.dequantize() if isinstance(value, QuantizedTensor) else value).to(dtype)
+def _assign(tied: list[Slot], value: Tensor | QuantizedTensor | LowRank, dtype: torch.dtype) -> None:
+    tensor = (value if isinstance(value, Tensor) else value.dequantize()).to(dtype)
     parameter = nn.Parameter(tensor, any(slot.tensor.requires_grad for slot in tied))
     for slot in tied:
         setattr(slot.module, slot.attribute, parameter if isinstance(slot.tensor, nn.Parameter) else tensor)
-        if isinstance(value, QuantizedTensor):
+        if not isinstance(value, Tensor):
             remember(slot.module, slot.attribute, value)
 
 
-def _int8_layer(weight: Tensor | QuantizedTensor, bias: Any) -> nn.Module:
+def _int8_layer(weight: Tensor | QuantizedTensor | LowRank, bias: Any) -> nn.Module:
     if not isinstance(weight, QuantizedTensor) or weight.codes.dtype != torch.int8:
         raise ValueError("an int8 layer has no int8 codes")
     plain = weight.grids is None and weight.offset is None

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from recipes.storage import csr, entropy
 from recipes.storage.container import SMALL, Packed, pack
-from recipes.tensor import QuantizedTensor
+from recipes.tensor import LowRank, QuantizedTensor
 
 CODECS = {"entropy": entropy, "csr": csr}
 OPTIONAL = ("grids", "offset")  # parts of a quantized tensor that its entry announces, so that older readers refuse it
-PARTS = ("values", "data", "indices", "indptr", "levels", "blocks", "counts", "words", "scale", "zero_point", *OPTIONAL)
+FACTORS = ("basis", "centre")  # of a tensor whose entry has a rank
+_OF_FORMS = ("values", "data", "indices", "indptr", "levels", "blocks", "counts", "words")
+PARTS = (*_OF_FORMS, "scale", "zero_point", *OPTIONAL, *FACTORS)
 DTYPES = {
     name: getattr(torch, name)
     for name in ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -28,9 +30,13 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def encode(value: Tensor | QuantizedTensor, codec: str) -> tuple[dict[str, Any], dict[str, Packed]]:
+def encode(value: Tensor | QuantizedTensor | LowRank, codec: str) -> tuple[dict[str, Any], dict[str, Packed]]:
     entry: dict[str, Any] = {}
-    parts = {}
+    parts: dict[str, Packed] = {}
+    if isinstance(value, LowRank):
+        entry, parts = encode(value.mix, codec)
+        entry |= {"shape": [len(value.mix.codes), len(value.centre)], "rank": len(value.basis)}
+        return entry, parts | {name: pack(_array(getattr(value, name))) for name in FACTORS}
     if isinstance(value, QuantizedTensor):
         entry["quantized"] = {"bits": value.bits, "group_size": value.group_size}
         parts["scale"] = pack(_array(value.scale))
@@ -54,7 +60,18 @@ def encode(value: Tensor | QuantizedTensor, codec: str) -> tuple[dict[str, Any],
     return entry, parts | coded
 
 
-def decode(entry: Mapping[str, Any], parts: Mapping[str, np.ndarray]) -> Tensor | QuantizedTensor:
+def decode(entry: Mapping[str, Any], parts: Mapping[str, np.ndarray]) -> Tensor | QuantizedTensor | LowRank:
+    if "rank" not in entry:
+        return _decode(entry, parts)
+    (rows, columns), rank = entry["shape"], entry["rank"]
+    if "quantized" not in entry or parts["basis"].shape != (rank, columns) or not 0 < rank <= columns:
+        raise ValueError(f"it declares a rank of {rank}, which its codes or basis don't have")
+    mix = _decode({**entry, "shape": [rows, rank]}, parts)
+    assert isinstance(mix, QuantizedTensor)
+    return LowRank(mix, *(torch.from_numpy(parts[name]) for name in FACTORS))
+
+
+def _decode(entry: Mapping[str, Any], parts: Mapping[str, np.ndarray]) -> Tensor | QuantizedTensor:
     tensor = torch.zeros(entry["shape"], dtype=DTYPES[entry["stored"]])
     array = _array(tensor)
     if entry["form"] != "dense":

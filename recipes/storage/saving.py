@@ -22,15 +22,15 @@ from recipes.models import Checkpoint, Embedder
 from recipes.storage import architecture, container, forms
 from recipes.storage.contents import MANIFEST, dataset_name
 from recipes.storage.slots import Slot, find_slots, outside_encoder, require_fit
-from recipes.tensor import QuantizedTensor, quantize_symmetric
+from recipes.tensor import LowRank, QuantizedTensor, quantize_symmetric
 from recipes.tensor.dynamic import empty_copy, int8_state, require_plain_int8
 from recipes.tensor.plan import FEWEST_ROWS
-from recipes.tensor.remembered import as_evaluated, recall
+from recipes.tensor.remembered import as_evaluated, recall_any
 
 
 @dataclass(frozen=True)
 class _Item:
-    value: Tensor | QuantizedTensor
+    value: Tensor | QuantizedTensor | LowRank
     dtype: torch.dtype
     int8: bool = False
 
@@ -149,7 +149,7 @@ def _rounded(tied: list[Slot], int8: bool, embeddings: str | None) -> _Item:
             raise InputError(f"It is {tensor.dtype}, and int8 layers work in float32. Pass model.float().")
         # PyTorch rounds activations to 7 bits on x86, so full-range codes can't saturate on a CPU without VNNI.
         return _Item(quantize_symmetric(tensor.cpu()), tensor.dtype, int8=True)
-    if codes := recall(tied[0].module, tied[0].attribute):
+    if codes := recall_any(tied[0].module, tied[0].attribute):
         return _Item(codes, tensor.dtype)
     if embeddings == "int8" and any(map(_is_table, tied)):
         return _Item(quantize_symmetric(tensor.cpu(), per_channel=True), tensor.dtype)

@@ -1,6 +1,7 @@
 """The quantized tensor that every method ends in, and the layers that compute with it."""
 
 from recipes.tensor.dynamic import quantized_weights
+from recipes.tensor.low_rank import LowRank
 from recipes.tensor.packing import pack_bits, unpack_bits
 from recipes.tensor.plan import Grid, Int8Plan, round_weights, weight_layers
 from recipes.tensor.quantized import QuantizedTensor
@@ -15,6 +16,7 @@ from recipes.tensor.rounding import (
 __all__ = [
     "Grid",
     "Int8Plan",
+    "LowRank",
     "QuantizedTensor",
     "can_saturate",
     "pack_bits",

@@ -11,7 +11,7 @@ learns one linear map from the teacher's table, which is added to its own at the
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -74,19 +74,37 @@ class Teacher:
 
     def teach(self, student: Any, seconds: float, rate: float = 1) -> int:
         """Train ``student``, which is changed, and return the tokens that it read. The learning rate falls to zero."""
-        start, encoder, tokens = time.monotonic(), require_encoder(student), 0
-        width, table = encoder.words.embedding_dim, self.encoder.words.weight.detach()
+        encoder, table = require_encoder(student), self.encoder.words.weight.detach()
+        width = encoder.words.embedding_dim
         words = nn.Parameter(torch.zeros(table.shape[1], width))
-        probes = self._probes(student)
         student.requires_grad_(True)
         encoder.words.requires_grad_(False)
-        parameters = [words, *probes.parameters(), *(p for p in student.parameters() if p.requires_grad and p.numel())]
-        optimizer = torch.optim.Adam(parameters, betas=(0.9, 0.98), fused=True)
+        trained = [words, *(p for p in student.parameters() if p.requires_grad and p.numel())]
+        tokens = self.train(student, trained, seconds, rate * RATE_BY_WIDTH / width, lambda ids: table[ids] @ words)
+        with torch.no_grad():
+            encoder.words.weight.addmm_(table, words)
+        encoder.words.requires_grad_(True)
+        return tokens
+
+    def train(
+        self,
+        student: Any,
+        parameters: Sequence[Tensor],
+        seconds: float,
+        peak_rate: float,
+        extra: Callable[[Tensor], Tensor] | None = None,
+    ) -> int:
+        """``teach``, for just these parameters. ``extra`` gives, for token ids, what to add to their embeddings."""
+        start, encoder, tokens = time.monotonic(), require_encoder(student), 0
+        probes = self._probes(student)
+        groups = [{"params": list(parameters)}, {"params": list(probes.parameters())}]
+        rates = peak_rate, min(peak_rate, RATE_BY_WIDTH / encoder.words.embedding_dim)
+        optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
         for step, lesson in enumerate(self._shuffled()):
             if (done := max((time.monotonic() - start) / seconds, step / MOST_STEPS)) >= 1:
                 break
             with torch.enable_grad(), packed.quick_precision():
-                outputs, states = packed.forward(encoder, lesson.batch, table[lesson.batch.ids] @ words)
+                outputs, states = packed.forward(encoder, lesson.batch, extra(lesson.batch.ids) if extra else 0.0)
                 errors = []
                 for layer, probe in probes.items():
                     found, wanted = _paired(states[int(layer)], lesson, int(layer))
@@ -94,14 +112,12 @@ class Teacher:
                 loss = self.objective(outputs, lesson.outputs, lesson.batch.mask)
                 loss = loss + HIDDEN_WEIGHT * sum(errors) / max(1, len(errors))
             loss.backward()
-            if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
-                optimizer.param_groups[0]["lr"] = rate * RATE_BY_WIDTH / width * min(done / _WARM_UP, 1 - done)
+            if nn.utils.clip_grad_norm_([*parameters, *probes.parameters()], 1.0, foreach=True).isfinite():
+                for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                    group["lr"] = rate * min(done / _WARM_UP, 1 - done)
                 optimizer.step()
             optimizer.zero_grad()
             tokens += lesson.batch.count
-        with torch.no_grad():
-            encoder.words.weight.addmm_(table, words)
-        encoder.words.requires_grad_(True)
         return tokens
 
     @torch.no_grad()

@@ -1,0 +1,91 @@
+"""Measure once what each tensor's errors cost, and then round the whole model at any level."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from recipes.models.shapes import require_encoder
+from recipes.quantize.compensated.layers import Layer
+from recipes.quantize.compensated.tables import Table
+from recipes.tensor import LowRank, QuantizedTensor
+from recipes.tensor.plan import FEWEST_ROWS
+from recipes.tensor.remembered import remember
+from recipes.training import packed
+from recipes.training.gradients import Moments, nudged_gradients
+from recipes.training.objective import Objective
+
+
+class Rounder:
+    def __init__(self, model: Any, batches: Iterable[packed.Batch], texts: Sequence[np.ndarray], seed: int = 0) -> None:
+        """``batches`` get a forward and a backward pass. ``texts``, as ``Corpus`` takes them, give the tokens' counts.
+
+        The model is not changed.
+        """
+        self.model, encoder = model, require_encoder(model)
+        names = {module: name for name, module in model.named_modules()}
+        moments, curvature, self.texts = _measure(model, batches, seed)
+        self.layers = {names[layer]: Layer(layer, moments.pop(layer)) for layer in list(moments)}
+        first = 0 if encoder.padding_index is None else encoder.padding_index + 1
+        words = np.concatenate([text[0] for text in texts])
+        places = np.concatenate([np.arange(text.shape[1]) + first for text in texts])
+        self.tables = {}
+        for table, read in ((encoder.words, words), (encoder.positions, places)):
+            counts = torch.from_numpy(np.bincount(read, minlength=len(table.weight))[: len(table.weight)])
+            self.tables[names[table]] = Table(table.weight, curvature, counts.float())
+
+    @torch.no_grad()
+    def at(self, level: float) -> Any:
+        """A new model that remembers its codes. Four times the level doubles every step."""
+        model = copy.deepcopy(self.model)
+        for name, table in self.tables.items():
+            assign(model.get_submodule(name), table.at(level * self.texts))
+        for name, layer in self.layers.items():
+            assign(linear := model.get_submodule(name), layer.at(level * self.texts))
+            if linear.bias is not None:
+                linear.bias += (layer.weight - linear.weight) @ layer.mean
+        halve(model)
+        return model
+
+
+def assign(module: Any, codes: QuantizedTensor | LowRank) -> None:
+    module.weight.detach().copy_(codes.dequantize())
+    remember(module, "weight", codes)
+
+
+def halve(model: Any) -> None:
+    """Round what has no codes to values that float16 holds, which ``recipes.save`` stores in half the bytes."""
+    for parameter in model.parameters():
+        if (parameter.ndim == 1 or len(parameter) < FEWEST_ROWS) and parameter.half().isfinite().all():
+            parameter.detach().copy_(parameter.half())
+
+
+def _measure(model: Any, batches: Iterable[packed.Batch], seed: int) -> tuple[dict[nn.Linear, Moments], Tensor, int]:
+    """Each linear layer's moments, the curvature at the embeddings, and the number of texts."""
+    encoder, objective, generator = require_encoder(model), Objective.of(model), torch.Generator().manual_seed(seed)
+    linears = [m for m in model.modules() if type(m) is nn.Linear and m.in_features and m.out_features >= FEWEST_ROWS]
+    moments: dict[nn.Linear, Moments] = {}
+    embeddings, texts = Moments(0, encoder.words.embedding_dim), 0
+    calls: list[tuple[Any, Tensor, Tensor]] = []
+    with ExitStack() as hooks:
+        for layer in linears:
+            hooks.enter_context(layer.register_forward_hook(lambda layer, x, y: calls.append((layer, x[0], y))))
+        for batch in batches:
+            start = torch.zeros(len(batch.ids), encoder.words.embedding_dim, requires_grad=True)
+            with torch.enable_grad(), packed.quick_precision():
+                outputs = packed.forward(encoder, batch, start)[0]
+            first, *others = nudged_gradients(outputs, [start, *(y for *_, y in calls)], batch, objective, generator)
+            embeddings.add(first[:, :0], first)
+            for (layer, x, _), gradient in zip(calls, others, strict=True):
+                if layer not in moments:
+                    moments[layer] = Moments(layer.in_features, layer.out_features)
+                moments[layer].add(x, gradient)
+            calls.clear()
+            texts += len(batch.rows)
+    return moments, embeddings.curvature(), texts
