@@ -7,9 +7,11 @@ import re
 
 def served(out):
     """The names that the code defines."""
-    (code,) = re.findall(r"```python\n(.*?)```", (out / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    *export, code = re.findall(r"```python\n(.*?)```", (out / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    assert len(export) == (out / "model.h5").exists()
     assert not re.search(r"import (torch|recipes|transformers)|from (torch|recipes|transformers)", code)
     names = {}
     with contextlib.chdir(out), contextlib.redirect_stdout(io.StringIO()):
+        exec("".join(export), {})
         exec(code, names)
     return names

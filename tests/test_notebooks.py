@@ -115,12 +115,22 @@ def check_06(out):
     assert Report.load(out.parent / "out" / "my-fast-model").verdict != "missed"
 
 
+def check_07(out):
+    report, steps = Report.load(out / "small"), json.loads((out / "steps.json").read_text())
+    assert all(a < 0.8 * b for a, b in zip(steps["errors"]["compensated"], steps["errors"]["nearest"], strict=True))
+    assert min(row["agreement"] for row in steps["files"] if row["way"] == "compensated") > 0.9
+    assert report["size"].bytes == (out / "small" / "model.h5").stat().st_size < report["original"].bytes / 4
+    assert report.verdict != "missed" and report["size"].metrics["accuracy"] > 0.8 and steps["exported"] > 0.93
+    assert Report.load(out.parent / "out" / "my-small-model")["size"].bytes <= 1e6
+
+
 SMALL = "google/bert_uncased_L-2_H-128_A-2"
 QUICK_02 = {"task": "sample", "small_steps": 8, "calibration_tokens": 3000, "steps": 10, "timing_seconds": 1}
 QUICK_03 = {"model_name": SMALL, "train_rows": 64, "eval_rows": 100, "max_length": 48, "timing_seconds": 1}
 QUICK_04 = {"task": "sample", "fine_tune_rows": 0, "widths": [2], "penalties": [4], "timing_seconds": 0.2}
 QUICK_05 = {"task": "sample", "bert_steps": 45, "lstm_steps": 60, "lstm_width": 64, "timing_seconds": 0.2}
 QUICK_06 = {"task": "sample", "calibration_tokens": 3000, "shares": [0.9, 0.7], "max_drop": 0.1}
+QUICK_07 = {"task": "sample", "calibration_tokens": 3000, "coarseness": [0.5, 1], "plain": [0.5], "max_drop": 0.1}
 
 
 def tuned(folder):
@@ -175,6 +185,11 @@ RUNS = {
         QUICK_06 | {"model_name": tuned, "minutes": 0.5},
         check_06,
         QUICK_06 | {"model_name": tuned, "minutes": 0.25, "eval_rows": 32},
+    ),
+    "07_smallest_file": (
+        QUICK_07 | {"model_name": tuned, "minutes": 0.5},
+        check_07,
+        QUICK_07 | {"model_name": tuned, "minutes": 0.2, "eval_rows": 32},
     ),
 }
 

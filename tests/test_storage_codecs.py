@@ -19,7 +19,10 @@ from scipy import sparse
 from torch import nn
 
 import recipes
-from recipes.storage import csr, describe, entropy, entropy_bytes
+from recipes.quantize.compensated.layers import by_rows
+from recipes.quantize.compensated.rounder import assign
+from recipes.storage import csr, describe, entropy, entropy_bytes, forms
+from recipes.tensor import LowRank
 
 each_codec = pytest.mark.parametrize("codec", [csr, entropy], ids=["csr", "entropy"])
 
@@ -34,7 +37,8 @@ def read_by_the_specification(path):
     for name, entry in manifest["tensors"].items():
         prefix = quote(name, safe="") + ":"
         parts = {key.removeprefix(prefix): value for key, value in datasets.items() if key.startswith(prefix)}
-        array = np.zeros(entry["shape"], {"bfloat16": "uint16", "bool": "uint8"}.get(entry["stored"], entry["stored"]))
+        shape = [entry["shape"][0], entry["rank"]] if "rank" in entry else entry["shape"]
+        array = np.zeros(shape, {"bfloat16": "uint16", "bool": "uint8"}.get(entry["stored"], entry["stored"]))
         if entry["form"] == "dense":
             array = parts["values"]
         elif entry["form"] == "csr":
@@ -47,6 +51,9 @@ def read_by_the_specification(path):
             of_groups = parts["zero_point"][parts.get("grids", ...)]
             offsets = np.repeat(of_groups, entry["quantized"]["group_size"])[: array.size]
             array = array + offsets.astype(array.dtype).reshape(array.shape)
+        if "rank" in entry:
+            sums = (array.astype(np.int64) @ parts["basis"].astype(np.int64)).astype(np.float32)
+            array = sums * parts["scale"][parts.get("grids", ...)][:, None] + parts["centre"]
         tensors[name] = array
     return tensors | {name: tensors[first] for name, first in manifest["tied"].items()}
 
@@ -160,6 +167,41 @@ def test_the_specification_covers_groups_that_share_grids(tmp_path):
     assert len(expected["scale"]) == 8
     found = read_by_the_specification(recipes.save(quantizer.model, tmp_path / "model.h5"))
     assert np.array_equal(found["weight"], expected["codes"])
+
+
+def low_rank_table(rows, rank, columns, density):
+    steps = 2.0 ** (torch.arange(rows) % 5 / -3)
+    mix = by_rows(torch.from_numpy(codes((rows, rank), density)), steps)
+    table = nn.Embedding(rows, columns)
+    assign(table, LowRank(mix, torch.from_numpy(codes((rank, columns), 1, seed=1)), torch.arange(columns) / 7))
+    return table
+
+
+@given(st.integers(1, 90), st.integers(1, 12), st.integers(0, 12), st.floats(0, 1))
+def test_a_low_rank_table_comes_back_bit_for_bit_and_by_the_specification(tmp_path_factory, rows, rank, more, density):
+    table, folder = low_rank_table(rows, rank, rank + more, density), tmp_path_factory.mktemp("table")
+    loaded = recipes.load(path := recipes.save(table, folder / "model.h5"), into=table)
+    assert torch.equal(loaded.weight, table.weight)
+    np.testing.assert_array_equal(read_by_the_specification(path)["weight"], table.weight.detach())
+    assert describe(recipes.save(loaded, folder / "again.h5")) == describe(path)
+
+
+def test_a_low_rank_table_that_has_been_trained_since_is_saved_as_it_is_now(tmp_path):
+    table = low_rank_table(50, 3, 8, 1)
+    table.weight.data[7, 2] += 1
+    assert torch.equal(recipes.load(recipes.save(table, tmp_path / "model.h5"), into=table).weight, table.weight)
+
+
+@pytest.mark.parametrize("rank", [0, 2, 4, -3, 2**40, "3", None])
+def test_a_rank_that_the_parts_lack_is_refused(rank, tmp_path, monkeypatch):
+    def encode(value, codec, real=forms.encode):
+        entry, parts = real(value, codec)
+        return entry | ({"rank": rank} if isinstance(value, LowRank) else {}), parts
+
+    monkeypatch.setattr(forms, "encode", encode)
+    table = low_rank_table(50, 3, 8, 1)
+    with pytest.raises(recipes.InputError, match="declares a rank"):
+        recipes.load(recipes.save(table, tmp_path / "model.h5"), into=table)
 
 
 @pytest.mark.parametrize(("columns", "index_type"), [(65536, np.uint16), (65537, np.int32)])

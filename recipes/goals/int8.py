@@ -10,6 +10,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+from torch import Tensor
 
 from recipes import progress
 from recipes.errors import InputError
@@ -31,6 +32,7 @@ class Outcome:
     notes: tuple[str, ...]
     candidates: tuple[dict[str, Any], ...] = ()
     judged: int = 0  # tuning rows, where the goal chose its own
+    outputs: np.ndarray | None = None  # the file's, for the held-out rows, if the goal has them already
 
 
 def write_int8(
@@ -95,9 +97,12 @@ def kernel_options(task: Task, batch_size: int, batch_invariant: bool) -> Int8Pl
 
 def calibrated(model: Any, original: Predictor, tuning: datasets.Dataset, options: Int8Plan) -> Int8Plan:
     """Every layer of ``model`` smoothed and rounded."""
-    scales = smoothing_scales(model, _one_by_one(original, tuning, min(CALIBRATION_ROWS, len(tuning) // 2 + 1)))
-    plan = round_weights(model, input_scales=scales)
+    plan = round_weights(model, input_scales=calibrated_scales(model, original, tuning))
     return replace(options, weights=plan.weights, input_scales=plan.input_scales)
+
+
+def calibrated_scales(model: Any, original: Predictor, tuning: datasets.Dataset) -> dict[str, Tensor]:
+    return smoothing_scales(model, _one_by_one(original, tuning, min(CALIBRATION_ROWS, len(tuning) // 2 + 1)))
 
 
 def close_enough(

@@ -17,7 +17,8 @@ from recipes.tasks import Task
 
 MODEL = "model.onnx"
 PRUNED = "pruned.h5"
-_ALWAYS = (MODEL, f"{MODEL}.data", "README.md", "report.json", "config.json")
+SMALL = "model.h5"
+_ALWAYS = (MODEL, f"{MODEL}.data", "README.md", "report.json", "config.json")  # a model.onnx would hide a model.h5
 
 
 def save_companions(folder: Path, config: Any, tokenizer: Any, inputs: Sequence[str], max_length: int) -> None:

@@ -15,13 +15,13 @@ from recipes.data import Data, data_notes, held_out_split
 from recipes.data.columns import Column
 from recipes.data.loading import load_alike
 from recipes.errors import InputError, require_counts, require_positive, require_seed, unknown
-from recipes.goals import material, output
+from recipes.goals import material, output, size
 from recipes.goals.budget import plan_budget
 from recipes.goals.int8 import kernel_options, write_int8
 from recipes.goals.speed import Search
 from recipes.goals.workspace import fingerprint, open_workspace
 from recipes.measure import Predictor, Report, compare
-from recipes.measure.advice import say_early
+from recipes.measure.advice import NOT_FASTER, say_early
 from recipes.measure.findings import as_requested, check_requests
 from recipes.measure.opening import model_file, open_checkpoint
 from recipes.measure.quality import check_max_drop
@@ -33,7 +33,7 @@ from recipes.tasks import ClassTask, Embedding, Metric, Task
 from recipes.tasks.names import model_classes, numbered, renaming
 from recipes.tensor.dynamic import computes_in_int8
 
-GOALS = ("int8", "speed")
+GOALS = ("int8", "speed", "size")
 
 
 def compress(
@@ -44,6 +44,7 @@ def compress(
     minutes: float = 30,
     out: str | os.PathLike[str] = "out",
     *,
+    max_mb: float | None = None,
     task: str | None = None,
     tokenizer: Any = None,
     base_model: str | os.PathLike[str] | None = None,
@@ -69,17 +70,20 @@ def compress(
     quoting: str | None = None,
     sheet: str | int | None = None,
 ) -> Report:
-    """Write a fused int8 ``model.onnx`` to ``out``, with its tokenizer, and report what was gained and lost.
+    """Write a faster or smaller model to ``out``, with its tokenizer, and report what was gained and lost.
 
     Args:
         model: A hub name, a folder, a LoRA adapter's folder, a ``SentenceTransformer`` or ``CrossEncoder``, a file of
             ``recipes.save``, or another loaded model with ``tokenizer``. It is not changed.
         data: Anything that ``load_data`` takes. Labels are optional.
-        goal: "int8", or "speed" to prune the model and teach it first. That also leaves ``pruned.h5``, for PyTorch.
+        goal: "int8" writes a fused int8 ``model.onnx``. "speed" prunes the model and teaches it first, and also leaves
+            ``pruned.h5``, for PyTorch. "size" writes the smallest ``model.h5``, for ``recipes.load``.
         max_drop: The loss allowed in the task's main metric, on a 0-1 scale: 0.01 is one point.
-        minutes: An upper limit on the whole call. Fewer rows are used if that is what it takes, and "speed"
-            searches for most of it.
+        minutes: An upper limit on the whole call. Fewer rows are used if that is what it takes, and "speed" and
+            "size" search for most of it.
         out: A folder. It changes only at the end, and files that an earlier run didn't write are left alone.
+        max_mb: With the goal "size", ask for the best model in at most this many million bytes. ``max_drop`` then
+            only sets the verdict.
         task: One of ``recipes.tasks.TASKS``. By default, what the checkpoint was saved for.
         tokenizer: A tokenizer, or its name or folder, in place of the model's own.
         base_model: For an adapter, the model that it was trained on, in place of the one that it names.
@@ -105,10 +109,14 @@ def compress(
     check_max_drop(max_drop)
     check_requests(threshold, show_changed)
     require_positive(minutes=minutes)
+    if max_mb is not None:
+        require_positive(max_mb=max_mb)
+        if goal != "size":
+            raise InputError(f"max_mb is for the goal size, and this is {goal}. Pass goal='size', or leave it out.")
     require_seed(seed)
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
     out, deadline = Path(out), started + 60 * minutes
-    output.require_room(out, others=[output.PRUNED] if goal == "speed" else [])
+    output.require_room(out, others={"speed": [output.PRUNED], "size": [output.SMALL]}.get(goal, []))
     output.require_apart(out, model_file(model))
     columns = {"text": text, "text_pair": text_pair, "label": label}
     layout = {"delimiter": delimiter, "decimal": decimal, "header": header, "quoting": quoting, "sheet": sheet}
@@ -118,6 +126,8 @@ def compress(
     checkpoint = float_checkpoint(
         model, tokenizer, label_names, task=task, base_model=base_model, trust_code=trust_code
     )
+    if goal == "size":
+        size.require_storable(checkpoint.model, max_mb)
     if is_multi_label(checkpoint.model.config):
         splits, *given = read(multi_label=True)
     judged = given[0] if given else splits
@@ -128,18 +138,18 @@ def compress(
     if ("text_pair" in tuning.features) != ("text_pair" in held_out.features):
         raise InputError("One of data and eval_data has pairs of texts and the other doesn't. Give both the same.")
     loaded = [*checkpoint.notes, *data_notes(tuning)]
-    pool = material.usable(original, tuning, seed) if goal == "speed" else None
+    pool = tuning if goal == "int8" else material.usable(original, tuning, seed)
     tuning = found.sample(tuning, found.tuning_rows, seed)
     wanted = found.sample(held_out, eval_rows, seed)
     say_early(original, wanted, max_drop, "original")
-    if traced := find_encoder(checkpoint.model) is None:
+    if traced := goal != "size" and find_encoder(checkpoint.model) is None:
         progress.notice(f"Attention can't be fused for {checkpoint.name}. The fallback, tracing it, gains less speed.")
     batch_invariant = isinstance(found, Embedding) if batch_invariant is None else batch_invariant
     checkpoint = _as_served(checkpoint, found)
     settings = {"goal": goal, "length": original.max_length, "batch": [batch_size, batch_invariant], "seed": seed}
-    if pool is not None:
-        settings |= {"promise": [max_drop, found.metrics[0]], "threads": original.backend.threads}
-    key = fingerprint(checkpoint, [tuning if pool is None else pool, wanted], settings | {"task": found.name})
+    if goal != "int8":
+        settings |= {"promise": [max_drop, max_mb, found.metrics[0]], "threads": original.backend.threads}
+    key = fingerprint(checkpoint, [tuning if goal == "int8" else pool, wanted], settings | {"task": found.name})
 
     with open_workspace(key, out) as workspace, machine.torch_threads(original.backend.threads):
         draft, config = workspace.draft, checkpoint.model.config
@@ -150,31 +160,36 @@ def compress(
             deadline, minutes, original, tuning, wanted, weights=weights, traced=traced, batch_size=batch_size
         )
         tuning, rows = found.sample(tuning, budget.tuning_rows, seed), found.sample(wanted, budget.held_out_rows, seed)
-        exporter = Exporter(checkpoint.model, checkpoint.tokenizer)
-        # Distance counts every changed prediction as a loss. Against labels some are gains, and that is the margin.
-        allowed = max_drop * found.margin if "label" in rows.features else max_drop / 2
-        outcome = write_int8(
-            draft / output.MODEL,
-            exporter,
-            original,
-            tuning,
-            workspace,
-            budget,
-            allowed=allowed,
-            leeway=found.leeway if "label" in rows.features else 1,
-            batch_size=batch_size,
-            batch_invariant=batch_invariant,
-        )
-        reference = workspace.remember(f"held-out-{len(rows)}", lambda: original.predict(rows))
-        if pool is not None:
+        held = partial(workspace.remember, f"held-out-{len(rows)}", lambda: original.predict(rows))
+        exporter = None if goal == "size" else Exporter(checkpoint.model, checkpoint.tokenizer)
+        if exporter is None:
+            smallest = size.Search(checkpoint.model, original, workspace, rows, held(), max_drop, max_mb, seed)
+            outcome = smallest.write(pool, budget)
+        else:
+            # Distance counts every changed prediction as a loss. Against labels some are gains: that is the margin.
+            outcome = write_int8(
+                draft / output.MODEL,
+                exporter,
+                original,
+                tuning,
+                workspace,
+                budget,
+                allowed=max_drop * found.margin if "label" in rows.features else max_drop / 2,
+                leeway=found.leeway if "label" in rows.features else 1,
+                batch_size=batch_size,
+                batch_invariant=batch_invariant,
+            )
+        if goal == "speed":
             options = kernel_options(found, batch_size, batch_invariant)
             search = Search(
-                checkpoint.model, original, workspace, options, outcome, rows, reference, max_drop, batch_size, seed
+                checkpoint.model, original, workspace, options, outcome, rows, held(), max_drop, batch_size, seed
             )
             outcome = search.improve(pool, budget)
 
-        variants = {"original": original, goal: original.using(draft / output.MODEL)}
-        outputs = {"original": reference, goal: variants[goal].predict(rows, batch_size)}
+        result = original.using(draft / (output.SMALL if goal == "size" else output.MODEL))
+        variants = {"original": original, goal: result}
+        known = result.predict(rows, batch_size) if outcome.outputs is None else outcome.outputs
+        outputs = {"original": held(), goal: known}
         report = compare(
             variants,
             rows,
@@ -185,8 +200,8 @@ def compress(
             outputs=outputs,
             show_changed=show_changed,
         )
-        del variants  # Windows can't move a file that a session holds open
-        notes = [*loaded, *report.notes, *outcome.notes]
+        del variants, result  # Windows can't move a file that a session holds open
+        notes = [*loaded, *(note for note in report.notes if exporter or NOT_FASTER not in note), *outcome.notes]
         chosen_on = outcome.judged or len(tuning)
         notes.append(f"Choices were made on {chosen_on:,} other rows; the held-out rows are from {how}.")
         if len(rows) < len(wanted):
@@ -194,7 +209,7 @@ def compress(
         report = replace(
             report,
             goal=goal,
-            writer=exporter.writer,
+            writer=exporter.writer if exporter else None,
             float_layers=outcome.float_layers,
             candidates=outcome.candidates,
             notes=tuple(dict.fromkeys(notes)),

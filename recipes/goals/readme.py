@@ -13,7 +13,7 @@ _PAGE = """\
 
 {table}
 
-## Run it
+{first}## Run it
 
 After `pip install onnxruntime {library}`, in this folder:
 
@@ -25,7 +25,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime sends usage d
 import numpy as np
 import onnxruntime
 {load}
-session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+session = onnxruntime.InferenceSession("{graph}", providers=["CPUExecutionProvider"])
 
 
 def run(columns):
@@ -34,7 +34,20 @@ def run(columns):
 
 {use}```
 
-The report's scores were measured with `batch_size={batch_size}`.
+The report's scores were measured {measured}.
+"""
+_UNPACK = """\
+## Load it
+
+`model.h5` is all that `recipes.load` needs. With `compression-recipes` installed, in this folder:
+
+```python
+import recipes
+
+model = recipes.load("model.h5")  # a torch module, called like the original
+recipes.export_onnx(model, "fast.onnx", int8=True, tokenizer=".")  # larger on disk, and several times faster
+```
+
 """
 # The import and the encoding step, with a tokenizer.json and, for the few tokenizers that have none, without.
 _TOKENIZERS = (
@@ -63,11 +76,14 @@ def readme(report: Report, *, pairs: bool, classes: Sequence[str], task: Task | 
         Classification((), (), tuple(classes), tuple(range(len(classes)))) if classes else Regression((), ())
     )
     use = snippet(task, classes, pairs=pairs, batch_size=report.batch_size, max_length=report.max_length)
+    small = report.goal == "size"
     return _PAGE.format(
+        first=_UNPACK * small,
+        graph="fast.onnx" if small else "model.onnx",
+        measured="on `model.h5`" if small else f"with `batch_size={report.batch_size}`",
         table=render.markdown(report),
         library="tokenizers" if light else "transformers",
         imports="import re\n" if isinstance(task, TokenClassification) else "",
         load=load,
-        batch_size=report.batch_size,
         use=f"{tokenize}\n\n{use}" if "tokenize(" in use else use,
     )

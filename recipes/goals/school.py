@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from recipes.models.shapes import Shape, head_size, require_encoder, shape_of
-from recipes.prune.structured import Latency, Survey, allocate, rank_sublayers, refit, survey
+from recipes.prune.structured import Latency, Ranking, Survey, allocate, rank_sublayers, refit, survey
 from recipes.prune.structured.directions import lenses
 from recipes.training import packed
 from recipes.training.corpus import Corpus
@@ -35,12 +35,12 @@ class School:
     ) -> None:
         """``texts`` and ``special`` are as ``Corpus`` takes them, and ``seconds`` is the time for all the rounds."""
         encoder = require_encoder(model)
-        self.model, self.batches = model, Corpus(texts, encoder, special, seed).batches()
+        self.model, self.texts, self.batches = model, texts, Corpus(texts, encoder, special, seed).batches()
         with torch.no_grad(), packed.quick_precision():
             packed.forward(encoder, batch := next(self.batches))
             before = time.monotonic()
             packed.forward(encoder, batch)
-        one_pass = time.monotonic() - before
+        self.one_pass = one_pass = time.monotonic() - before
         self.surveyed = int(np.clip(_SURVEY_SHARE * seconds / (_SURVEY_PASSES * one_pass), 2, MOST_SURVEYED))
         self.overhead = one_pass * (_SURVEY_PASSES * self.surveyed + _RANKING_PASSES) + 4  # a guess, in seconds
 
@@ -57,23 +57,29 @@ class School:
     def _original(self) -> Survey:
         return self._survey(self.model)
 
-    def prune(self, student: Any, latency: Latency, share: float) -> Any | None:
+    @cached_property
+    def _rankings(self) -> list[Ranking]:
+        return rank_sublayers(self.model, self._original)
+
+    def prune(self, student: Any, latency: Latency, share: float, narrowing: bool = True) -> Any | None:
         """A new model that takes this share of the original's time, or a little more if no shape is that quick.
 
-        None if there is nothing left to remove.
+        None if there is nothing left to remove. Without ``narrowing`` it keeps its width.
         """
         found = self._original if student is self.model else self._survey(student)
         whole, now, step = shape_of(self.model), shape_of(student), head_size(self.model.config)
-        rankings, narrow = rank_sublayers(student, found), step * round(whole.width * share**_NARROWING / step)
+        rankings = self._rankings if student is self.model else rank_sublayers(student, found)
+        narrow = step * round(whole.width * share**_NARROWING / step) if narrowing else now.width
         widths, best, least = sorted({now.width, min(now.width, max(narrow, step))}), None, np.inf
         bare = Shape(widths[0], (1, *[0] * (len(now.heads) - 1)), (0,) * len(now.units))
         # In a small model most of the time is fixed, so a round takes at most three quarters of the rest.
-        share = max(share, 0.75 * self.share(latency, bare) + 0.25 * self.share(latency, now))
+        if latency.base(now.width, 0):
+            share = max(share, 0.75 * self.share(latency, bare) + 0.25 * self.share(latency, now))
         for width in widths:
             chosen = allocate(rankings, latency, width, share * latency(whole))
             if chosen is not None and chosen[1] != now:
                 smaller = refit(student, found, rankings, chosen[1])
-                error = self.teacher.error(smaller)
+                error = self.teacher.error(smaller) if len(widths) > 1 else 0
                 if best is None or error * NARROWING_ALLOWANCE < least:
                     best, least = smaller, error
         return best

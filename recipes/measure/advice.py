@@ -15,6 +15,7 @@ from recipes.measure.report import Row
 from recipes.tasks import ClassTask, Task
 
 NAME_LABELS = "If a column holds labels, name it with label=."
+NOT_FASTER = "is not faster than"
 _ROWS_A_CLASS = 8  # that show the order of a model's classes
 
 
@@ -71,5 +72,5 @@ def notes_on(
             f"The interval reaches beyond a drop of {max_drop:g}: these rows are too few to tell it from noise."
         )
     if max_drop is not None and last.latency_ms and first.latency_ms and last.latency_ms >= first.latency_ms:
-        notes.append(f"On this CPU, {last.variant} is not faster than {first.variant}.")
+        notes.append(f"On this CPU, {last.variant} {NOT_FASTER} {first.variant}.")
     return notes

@@ -11,7 +11,7 @@ import datasets
 import numpy as np
 import torch
 
-from recipes import machine, progress
+from recipes import machine, progress, storage
 from recipes.data import sample_rows
 from recipes.measure.backends import Backend, OnnxBackend, TorchBackend
 from recipes.models import Checkpoint, for_inference, head_of
@@ -48,9 +48,11 @@ class Predictor:
         return cls(backend, tokenizer, found, found.token_limit(model.config, tokenizer, max_length))
 
     def using(self, model: torch.nn.Module | str | os.PathLike[str] | Backend, **changes: Any) -> Predictor:
-        """The same text handling in front of another variant: a PyTorch model, an ONNX file or a back end."""
+        """The same text handling in front of another variant: a PyTorch model, an ONNX or HDF5 file, or a back end."""
         if isinstance(model, torch.nn.Module):
             model = TorchBackend(for_inference(model), self.tokenizer, self.backend.threads)
+        elif isinstance(model, str | os.PathLike) and os.fspath(model).lower().endswith((".h5", ".hdf5")):
+            model = TorchBackend(storage.load(model), self.tokenizer, self.backend.threads, os.path.getsize(model))
         elif isinstance(model, str | os.PathLike):
             model = OnnxBackend(model, self.backend.threads)
         return replace(self, backend=model, **changes)

@@ -43,6 +43,8 @@ def verdict_line(report: Report) -> str:
     row, advice = report.rows[-1], _ADVICE[str(report.verdict)]
     if report.verdict == "missed" and report.goal is None:
         advice = ""
+    elif report.verdict == "missed" and report.goal == "size":
+        advice = " Try a larger max_mb, or more minutes."
     return (
         f"Verdict: {report.verdict}. The change in {report.metric} is {_change(row)} points, "
         f"and max_drop allows a loss of {(report.max_drop or 0) * 100:g}.{advice}"
@@ -92,7 +94,12 @@ def _lines_below(report: Report) -> list[str]:
     lines, first, last = [], report.rows[0], report.rows[-1]
     if report.verdict:
         lines.append(verdict_line(report))
-        if first.latency_ms and last.latency_ms:
+        if report.goal == "size":
+            lines.append(
+                f"The file is {first.bytes / last.bytes:.1f}x smaller than the {first.variant}. It computes in float; "
+                "recipes.export_onnx(..., int8=True) makes it fast."
+            )
+        elif first.latency_ms and last.latency_ms:
             lines.append(
                 f"{last.variant} has {first.latency_ms / last.latency_ms:.2f}x the speed of {first.variant}, "
                 f"in {last.bytes / first.bytes:.0%} of its bytes."
@@ -100,7 +107,9 @@ def _lines_below(report: Report) -> list[str]:
     if report.writer:
         lines.append(_WRITERS[report.writer])
     for one in report.candidates:
-        if one["chosen"]:
+        if one["chosen"] and one.get("share", 1) < 1:
+            lines.append(f"Pruned to {one['share']:.0%} of the weights in its layers, and then rounded.")
+        elif one["chosen"] and "speed" in one:
             heads, units = ("/".join(map(str, one[sizes])) for sizes in ("heads", "units"))
             lines.append(
                 f"Pruned to width {one['width']}, with heads {heads} and feed-forward units {units} by layer: "

@@ -64,7 +64,7 @@ class Report:
     retrieval: dict[str, float] | None = None
     reindex: bool | None = None  # for an embedder, whether to embed the documents again
     changed: tuple[dict[str, str], ...] | None = None  # None unless asked for
-    candidates: tuple[dict[str, Any], ...] = ()  # the pruned models that the goal speed tried, in order
+    candidates: tuple[dict[str, Any], ...] = ()  # the models that the goal speed or size tried, in order
 
     def __getitem__(self, variant: str) -> Row:
         if variant not in self:

@@ -23,6 +23,7 @@ from recipes.models.sentence import is_loaded_wrapper
 from recipes.runtime.codes import fits_kernel
 from recipes.runtime.direct import write_direct
 from recipes.runtime.graph import Graph
+from recipes.runtime.hints import noted_scales
 from recipes.runtime.session import external_files, open_session
 from recipes.runtime.traced import trace, write_traced
 from recipes.tasks import check_task_name
@@ -57,7 +58,8 @@ def export_onnx(
     """Write a loaded transformers encoder as ONNX, with free batch and length. The model is not changed.
 
     ``int8`` rounds the linear and embedding weights without looking at any data; ``compress`` calibrates and
-    measures too. Weights that are quantized already keep their integers. ``tokenizer`` decides whether the
+    measures too. Weights that are quantized already keep their integers, except in the few layers that the goal
+    "size" marked for smoothing. ``tokenizer`` decides whether the
     graph takes ``token_type_ids``. The outputs are those of the model's head, and ``task`` is checked against
     that; ``task="embedding"`` gives a bare encoder its pooling, which a ``SentenceTransformer`` has already.
     ``batch_invariant`` makes an int8 result independent of the other texts in its batch, at some cost in speed. It
@@ -80,7 +82,8 @@ def export_onnx(
     files.require_writable(Path(path).parent)
     kept = quantized_weights(model)
     exporter = Exporter(with_float_layers(model), None if tokenizer is None else load_tokenizer(tokenizer))
-    plan = round_weights(exporter.model) if int8 else Int8Plan()
+    plan = round_weights(exporter.model, input_scales=noted_scales(exporter.model)) if int8 else Int8Plan()
+    kept = {name: codes for name, codes in kept.items() if name not in plan.input_scales}
     if not int8:  # what computes in float goes on doing so, with the very same values
         tables = {name for layer, name in weight_layers(model).items() if isinstance(layer, torch.nn.Embedding)}
         floats = dict(model.named_parameters())

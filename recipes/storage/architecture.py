@@ -32,7 +32,7 @@ _MOST = 10_000
 _LABELS = ("id2label", "label2id")  # their keys are the user's data, not settings
 _NO_EFFECT = re.compile(  # on the outputs of a model in eval mode
     r"drop|initializer|label|version|dtype|task|cache|chunk|checkpointing|^output_|^tie_|^(architectures|problem_type"
-    r"|return_dict|torchscript|tokenizer_class)$"
+    r"|return_dict|torchscript|tokenizer_class|smoothing)$"
 )
 
 

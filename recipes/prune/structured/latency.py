@@ -45,6 +45,13 @@ class Latency:
         return float(self.prices @ _terms(shape, self.first_only))
 
 
+def weight_count(head: int) -> Latency:
+    """Prices that count the weights in the layers, for a budget of bytes. ``head`` is the size of a head."""
+    prices = np.zeros(13)
+    prices[[5, 8]] = 4 * head, 2  # the terms of size times width, for attention and for feed-forward
+    return Latency(prices, first_only=False)
+
+
 def measure_latency(
     model: Any, feeds: Sequence[Mapping[str, np.ndarray]], like: Int8Plan, threads: int, seconds: float = 3
 ) -> Latency:

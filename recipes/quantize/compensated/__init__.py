@@ -2,6 +2,6 @@
 
 from recipes.quantize.compensated.gptq import gptq
 from recipes.quantize.compensated.mending import mend
-from recipes.quantize.compensated.rounder import Rounder
+from recipes.quantize.compensated.rounder import Rounder, round_plainly
 
-__all__ = ["Rounder", "gptq", "mend"]
+__all__ = ["Rounder", "gptq", "mend", "round_plainly"]

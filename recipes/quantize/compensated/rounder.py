@@ -1,4 +1,4 @@
-"""Measure once what each tensor's errors cost, and then round the whole model at any level."""
+"""Measure once what each tensor's errors cost, and then round the whole model as coarsely as is asked."""
 
 from __future__ import annotations
 
@@ -11,15 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recipes.errors import require_positive
 from recipes.models.shapes import require_encoder
-from recipes.quantize.compensated.layers import Layer
+from recipes.quantize.compensated.gptq import LARGEST_CODE, usable_steps
+from recipes.quantize.compensated.layers import Layer, by_rows
 from recipes.quantize.compensated.tables import Table
-from recipes.tensor import LowRank, QuantizedTensor
+from recipes.tensor import LowRank, QuantizedTensor, weight_layers
 from recipes.tensor.plan import FEWEST_ROWS
 from recipes.tensor.remembered import remember
 from recipes.training import packed
 from recipes.training.gradients import Moments, nudged_gradients
 from recipes.training.objective import Objective
+
+TABLE_LEVEL = 0.6  # a direction that a table drops is lost for every token alike, which costs more than noise does
 
 
 class Rounder:
@@ -30,8 +34,11 @@ class Rounder:
         """
         self.model, encoder = model, require_encoder(model)
         names = {module: name for name, module in model.named_modules()}
-        moments, curvature, self.texts = _measure(model, batches, seed)
+        moments, curvature = _measure(model, batches, seed)
         self.layers = {names[layer]: Layer(layer, moments.pop(layer)) for layer in list(moments)}
+        ranked = sorted(self.layers.values(), key=lambda layer: layer.importance)
+        ends = np.cumsum([layer.weight.numel() for layer in ranked])
+        self.importance = ranked[np.searchsorted(ends, ends[-1] / 2)].importance  # of the median weight
         first = 0 if encoder.padding_index is None else encoder.padding_index + 1
         words = np.concatenate([text[0] for text in texts])
         places = np.concatenate([np.arange(text.shape[1]) + first for text in texts])
@@ -41,17 +48,36 @@ class Rounder:
             self.tables[names[table]] = Table(table.weight, curvature, counts.float())
 
     @torch.no_grad()
-    def at(self, level: float) -> Any:
-        """A new model that remembers its codes. Four times the level doubles every step."""
-        model = copy.deepcopy(self.model)
+    def at(self, coarseness: float) -> Any:
+        """A new model that remembers its codes. ``coarseness`` is about the median weight's step, in standard
+        deviations; every other step is set so that one more bit would buy the same there."""
+        require_positive(coarseness=coarseness)
+        model, level = copy.deepcopy(self.model), coarseness**2 * self.importance
         for name, table in self.tables.items():
-            assign(model.get_submodule(name), table.at(level * self.texts))
+            assign(model.get_submodule(name), table.at(TABLE_LEVEL * level))
         for name, layer in self.layers.items():
-            assign(linear := model.get_submodule(name), layer.at(level * self.texts))
+            assign(linear := model.get_submodule(name), layer.at(level))
             if linear.bias is not None:
                 linear.bias += (layer.weight - linear.weight) @ layer.mean
         halve(model)
         return model
+
+
+@torch.no_grad()
+def round_plainly(model: Any, coarseness: float) -> Any:
+    """A copy of any model, with each weight at the nearest step of ``coarseness`` standard deviations of its tensor."""
+    require_positive(coarseness=coarseness)
+    model, rounded = copy.deepcopy(model), {}
+    for layer, name in weight_layers(model).items():
+        weight = model.get_parameter(name)
+        if len(weight) >= FEWEST_ROWS and weight.numel():
+            if name not in rounded:
+                steps = usable_steps(coarseness**2 * weight.square().mean(), weight)
+                codes = (weight / steps[:, None]).round().clamp(-LARGEST_CODE, LARGEST_CODE)
+                rounded[name] = by_rows(codes.to(torch.int8), steps)
+            assign(layer, rounded[name])
+    halve(model)
+    return model
 
 
 def assign(module: Any, codes: QuantizedTensor | LowRank) -> None:
@@ -66,12 +92,12 @@ def halve(model: Any) -> None:
             parameter.detach().copy_(parameter.half())
 
 
-def _measure(model: Any, batches: Iterable[packed.Batch], seed: int) -> tuple[dict[nn.Linear, Moments], Tensor, int]:
-    """Each linear layer's moments, the curvature at the embeddings, and the number of texts."""
+def _measure(model: Any, batches: Iterable[packed.Batch], seed: int) -> tuple[dict[nn.Linear, Moments], Tensor]:
+    """Each linear layer's moments, and the curvature at the embeddings."""
     encoder, objective, generator = require_encoder(model), Objective.of(model), torch.Generator().manual_seed(seed)
     linears = [m for m in model.modules() if type(m) is nn.Linear and m.in_features and m.out_features >= FEWEST_ROWS]
     moments: dict[nn.Linear, Moments] = {}
-    embeddings, texts = Moments(0, encoder.words.embedding_dim), 0
+    embeddings = Moments(0, encoder.words.embedding_dim)
     calls: list[tuple[Any, Tensor, Tensor]] = []
     with ExitStack() as hooks:
         for layer in linears:
@@ -87,5 +113,4 @@ def _measure(model: Any, batches: Iterable[packed.Batch], seed: int) -> tuple[di
                     moments[layer] = Moments(layer.in_features, layer.out_features)
                 moments[layer].add(x, gradient)
             calls.clear()
-            texts += len(batch.rows)
-    return moments, embeddings.curvature(), texts
+    return moments, embeddings.curvature()

@@ -1,0 +1,148 @@
+"""The goal ``size``: write the smallest ``model.h5`` that stays close enough, or the closest one under a size."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import datasets
+import numpy as np
+
+from recipes import progress, storage
+from recipes.errors import InputError, first_line
+from recipes.goals import material, output
+from recipes.goals.budget import Budget
+from recipes.goals.int8 import Outcome, calibrated_scales
+from recipes.goals.judge import Judge
+from recipes.goals.school import School
+from recipes.goals.shrinking import COARSENESS, Shrinking
+from recipes.goals.speed import FEWEST_ROWS
+from recipes.goals.trials import Trials
+from recipes.goals.workspace import Workspace
+from recipes.measure import Predictor, score
+from recipes.measure.quality import verdict
+from recipes.models import find_encoder
+from recipes.quantize.compensated import round_plainly
+from recipes.runtime.hints import note_scales
+from recipes.storage import architecture
+
+MARGIN = 2 / 3  # of max_drop, that the search aims at: the estimate is noisy, and a closer file is little larger
+MOST_RATIO = 500  # that max_mb may ask for
+_TUNING_SHARE = 0.03  # of the time, for the original to read the tuning rows
+_SECONDS_PER_MILLION_WEIGHTS = 0.1  # to round plainly, save and load
+SEVEN_BITS = "so the weights were only rounded to 7 bits"
+PLAINLY = "so the weights were only rounded to the nearest step"
+
+
+def require_storable(model: Any, max_mb: float | None) -> None:
+    """Refuse, before any work, what no ``model.h5`` can be."""
+    try:
+        architecture.record(model)
+    except InputError as error:
+        raise InputError(
+            "The goal size needs a class of transformers' own, since the file must load with no other code. "
+            f"Use the goal int8. ({first_line(error).partition('. ')[0]}.)"
+        ) from error
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        raise InputError("Some of the model's weights are NaN or infinite. Use a checkpoint from before it diverged.")
+    least = 4 * _weights(model) / MOST_RATIO / 1e6
+    if max_mb is not None and max_mb < least:
+        raise InputError(
+            f"max_mb={max_mb:g} is over {MOST_RATIO} times smaller than the model. Pass {least:.2g} or more."
+        )
+
+
+@dataclass(frozen=True)
+class Search:
+    model: Any
+    original: Predictor
+    workspace: Workspace
+    held_out: datasets.Dataset
+    reference: np.ndarray  # the original's outputs for those
+    max_drop: float
+    max_mb: float | None
+    seed: int
+
+    def write(self, pool: datasets.Dataset, budget: Budget) -> Outcome:
+        """Put ``model.h5`` in the workspace's draft."""
+        limit, task = None if self.max_mb is None else int(1e6 * self.max_mb), self.original.task
+        if limit is None and not self.max_drop:
+            return self._lossless("No rounded model can promise max_drop=0")
+        if limit and limit > 4.2 * _weights(self.model):
+            return self._lossless("The whole model fits in max_mb")
+        trials = Trials.open(self.workspace.folder / "trials.json")
+        # The original has read the held-out rows by now, and that time is kept for a second file, if one is needed.
+        whole = budget.left_to_search() - _SECONDS_PER_MILLION_WEIGHTS * _weights(self.model) / 1e6
+        end, row_seconds = time.monotonic() + whole - trials.seconds, budget.row_seconds / 2
+        affordable = max(4 * FEWEST_ROWS, int(_TUNING_SHARE * whole / row_seconds))
+        rows = len(task.sample(pool, 32 * task.tuning_rows, self.seed))
+        count = int(self.workspace.remember("judged-rows", lambda: min(rows // 4, affordable)))
+        with progress.waiting("Reading the training text"):
+            tuning, texts = material.divide(self.original, pool, count, self.seed) if count else (pool, [])
+        school, note = None, f"Only the BERT, DistilBERT and RoBERTa families can be pruned and compensated, {PLAINLY}."
+        if count < FEWEST_ROWS or not texts:
+            needs = f"The search needs {4 * FEWEST_ROWS} different {'queries' if task.by_query else 'rows'}"
+            note = f"{needs} besides the held-out ones, {PLAINLY if limit else SEVEN_BITS}. They need no labels."
+            if not limit:
+                return self._seven_bits(pool, note)
+        elif find_encoder(self.model) is not None:
+            special = self.original.tokenizer.all_special_ids
+            school, note = School(self.model, texts, special, whole, self.seed + len(trials.done)), ""
+            if not trials.done and end - time.monotonic() < 2.5 * school.overhead + 3 * len(tuning) * row_seconds:
+                school, note = None, f"There was no time to prune or compensate, {PLAINLY}. Raise minutes."
+        reference = self.workspace.remember(f"judged-{count}", lambda: self.original.predict(tuning, what="Tuning"))
+        labelled = "label" in self.held_out.features
+        judge = Judge(self.original, tuning, reference, MARGIN * (self.max_drop or 0.01), 1, labelled)
+        if trials.done:
+            progress.notice(f"Resuming the search after trial {len(trials.done)}.")
+        if note:
+            progress.notice(note)
+        best = Shrinking(self.model, school, judge, trials, limit, end).run(len(tuning) * row_seconds)
+        if best is None and limit:
+            least = min(trial.bytes for trial in trials.done if trial.bytes) / 1e6
+            raise InputError(
+                f"max_mb={self.max_mb:g} can't be reached: the smallest file had {least:.3g} MB. Raise it."
+            )
+        if best is None:
+            note = f"No smaller file was close enough, {SEVEN_BITS}. Raise minutes or max_drop."
+        else:
+            shutil.copyfile(trials.file(best.number), self.workspace.draft / output.SMALL)
+            outputs, lost = self._measure()
+            if lost is None or limit:
+                return Outcome((), (note,) * bool(note), trials.table(best), len(tuning), outputs)
+            note = (
+                f"A file of {(best.bytes or 0) / 1e6:.2f} MB passed on the tuning rows but lost {100 * lost:.2f} "
+                f"points on the held-out ones, {SEVEN_BITS}. Pass more training rows, or ones more like those."
+            )
+        return replace(self._seven_bits(tuning, note), candidates=trials.table(), judged=len(tuning))
+
+    def _seven_bits(self, rows: datasets.Dataset, note: str) -> Outcome:
+        progress.notice(note)
+        small = round_plainly(self.model, COARSENESS[0])
+        note_scales(small, calibrated_scales(self.model, self.original, rows))
+        storage.save(small, self.workspace.draft / output.SMALL)
+        outputs, lost = self._measure()
+        if lost is not None:
+            return self._lossless(f"Even at 7 bits the model lost {100 * lost:.2f} points on the held-out rows")
+        return Outcome((), (note,), outputs=outputs)
+
+    def _lossless(self, reason: str) -> Outcome:
+        progress.notice(note := f"{reason}, so nothing was rounded.")
+        storage.save(self.model, self.workspace.draft / output.SMALL)
+        return Outcome((), (note,), outputs=self._measure()[0])
+
+    def _measure(self) -> tuple[np.ndarray, float | None]:
+        """The draft's outputs for the held-out rows, and its loss if that plainly breaks the promise."""
+        model: Any = storage.load(self.workspace.draft / output.SMALL)
+        model.config.to_json_file(self.workspace.draft / "config.json")
+        variants = {"original": self.original, "size": self.original.using(model)}
+        outputs = {"original": self.reference, "size": variants["size"].predict(self.held_out)}
+        row = score(variants, self.held_out, outputs=outputs)[-1]
+        assert row.change is not None and row.interval is not None
+        return outputs["size"], -row.change if verdict(row.change, row.interval, self.max_drop) == "missed" else None
+
+
+def _weights(model: Any) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

@@ -1,0 +1,39 @@
+"""Smoothing scales that travel in a model's config, so that an export with no data can still use them.
+
+``config.smoothing`` maps a weight's name to one letter for each input channel: "k" is 1, and each later letter doubles
+it. Any scales give the same model in float, so a stale or edited hint can't change what the model means.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipes.tensor import weight_layers
+
+SMOOTHING = "smoothing"
+
+
+def note_scales(model: Any, scales: Mapping[str, Tensor]) -> None:
+    """Put these ``input_scales`` in the config, each to the nearest power of two. The model is changed."""
+    letters = {name: (each.log2().round() + ord("k")).clamp(ord("a"), ord("z")) for name, each in scales.items()}
+    setattr(model.config, SMOOTHING, {name: bytes(each.int().tolist()).decode() for name, each in letters.items()})
+
+
+def noted_scales(model: Any) -> dict[str, Tensor]:
+    """Those that still fit their layers. Equal scales are one tensor, so that their layers can share a product."""
+    noted, layers = getattr(model.config, SMOOTHING, None), weight_layers(model)
+    if not isinstance(noted, dict):
+        return {}
+    tables = {name for layer, name in layers.items() if not isinstance(layer, nn.Linear)}
+    read = cache(lambda letters: 2.0 ** (torch.tensor(list(letters.encode())) - ord("k")))
+    return {
+        name: read(noted[name])
+        for layer, name in layers.items()
+        if name not in tables and re.fullmatch(f"[a-z]{{{layer.in_features}}}", str(noted.get(name)))
+    }

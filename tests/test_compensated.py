@@ -1,0 +1,147 @@
+"""Error-compensating rounding: of one matrix, and of a whole model."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import amplify, both, make_batch, make_model, relative_error
+
+import recipes
+from recipes import InputError
+from recipes.goals.school import School
+from recipes.quantize import smoothing_scales
+from recipes.quantize.compensated import Rounder, gptq, mend, round_plainly
+from recipes.quantize.compensated.gptq import round_both_ways
+from recipes.runtime.hints import note_scales, noted_scales
+from recipes.tensor import quantized_weights
+
+
+def normal(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def correlated(size, seed=0):
+    x = normal(size, size, seed=seed) / torch.arange(1, size + 1)
+    return x @ x.T + 1e-3 * torch.eye(size)
+
+
+def test_the_second_of_two_like_inputs_makes_up_for_the_first():
+    assert gptq(torch.tensor([[0.4, 0.4]]), torch.tensor([[1.01, 1], [1, 1]]), 1).tolist() == [[0, 1]]
+
+
+@given(st.integers(1, 9), st.integers(1, 300), st.floats(0.1, 4))
+def test_with_unrelated_inputs_it_is_plain_rounding(rows, columns, step):
+    weight = normal(rows, columns)
+    assert torch.equal(gptq(weight, torch.diag(torch.arange(1.0, columns + 1)), step), (weight / step).round().char())
+
+
+@pytest.mark.parametrize("columns", [5, 140])
+def test_the_codes_are_those_of_the_papers_update(columns):
+    weight, covariance = normal(6, columns), correlated(columns) + 0.01 * torch.eye(columns)
+    left, inverse, expected = weight.double() / 0.5, covariance.double().inverse(), torch.zeros(6, columns)
+    for j in covariance.diagonal().argsort(descending=True):
+        expected[:, j] = left[:, j].round()
+        left -= torch.outer((left[:, j] - expected[:, j]) / inverse[j, j], inverse[j])
+        inverse -= torch.outer(inverse[:, j], inverse[j]) / inverse[j, j]
+    assert (gptq(weight, covariance, 0.5) == expected).float().mean() > 0.97  # a near tie may fall the other way
+
+
+@pytest.mark.parametrize(
+    ("covariance", "step", "message"),
+    [(torch.eye(2), 1, "doesn't fit"), (torch.eye(3), 0, "positive step"), (torch.ones(3, 3), 1, "positive definite")],
+)
+def test_bad_arguments_are_named(covariance, step, message):
+    with pytest.raises(InputError, match=message):
+        gptq(torch.ones(4, 3), covariance, step)
+
+
+def test_passing_errors_between_rows_beats_passing_them_along_rows_at_the_same_steps():
+    weight, inputs, outputs = normal(80, 60), correlated(60), correlated(80, seed=1)
+    codes, steps = round_both_ways(weight, inputs, outputs, 1e-4)
+    errors = [weight - each * steps[:, None] for each in (codes, gptq(weight, inputs, steps))]
+    ours, along_rows = (torch.trace(outputs @ error @ inputs @ error.T) for error in errors)
+    assert ours < along_rows / 2
+
+
+@pytest.fixture
+def school(model, tokenizer, sample):
+    encoded = tokenizer(sample["train"][:]["text"])["input_ids"]
+    return School(model, [np.array([ids, [0] * len(ids)], np.int32) for ids in encoded], tokenizer.all_special_ids, 1)
+
+
+@pytest.fixture
+def rounder(school):
+    return Rounder(school.model, islice(school.batches, 8), school.texts)
+
+
+@pytest.fixture
+def error(model, tokenizer, sample):
+    feed = tokenizer(sample["validation"][:]["text"], padding=True, return_tensors="pt")
+    expected = model(**feed).logits.detach()
+    return lambda other: relative_error(other(**feed).logits.detach(), expected)
+
+
+def size(model, folder):
+    return sum(row.bytes for row in recipes.storage.describe(recipes.save(model, folder / "model.h5")))
+
+
+def test_it_is_smaller_and_closer_than_plain_rounding(model, rounder, error, tmp_path):
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    ours, plain = rounder.at(1), round_plainly(model, 0.7)
+    assert size(ours, tmp_path) < size(plain, tmp_path) and error(ours) < error(plain) / 2
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_coarser_is_smaller_and_further_and_the_file_loses_nothing(rounder, error, tmp_path):
+    models = [rounder.at(coarseness) for coarseness in (0.3, 2, 30)]
+    sizes, errors = [size(each, tmp_path) for each in models], [error(each) for each in models]
+    assert sizes[0] > sizes[1] > sizes[2] and errors[0] < errors[1] < errors[2]
+    loaded = recipes.load(tmp_path / "model.h5")
+    torch.testing.assert_close(loaded.state_dict(), models[-1].state_dict(), rtol=0, atol=0)
+
+
+def test_a_word_that_the_text_lacks_keeps_its_vector(school, model):
+    unseen = np.setdiff1d(np.arange(5, model.config.vocab_size), np.concatenate([text[0] for text in school.texts]))
+    rounded = Rounder(model, islice(school.batches, 4), school.texts).at(0.1)
+    before, after = (each.get_input_embeddings().weight.detach()[unseen] for each in (model, rounded))
+    assert (
+        len(unseen) > 100 and (torch.cdist(after, before).argmin(1) == torch.arange(len(unseen))).float().mean() > 0.9
+    )
+
+
+@pytest.mark.parametrize("name", ["intermediate.dense", "output.dense", "attention.self.value"])
+def test_a_layer_of_zeros_is_rounded_to_finite_values(school, model, name):
+    for parameter in model.bert.encoder.layer[0].get_submodule(name).parameters():
+        parameter.detach().zero_()
+    for rounded in (Rounder(model, islice(school.batches, 2), school.texts).at(1), round_plainly(model, 1)):
+        assert all(parameter.isfinite().all() for parameter in rounded.parameters())
+        assert not rounded.bert.encoder.layer[0].get_submodule(name).weight.any()
+
+
+def test_mending_keeps_the_codes_and_comes_closer(school, model, error, monkeypatch):
+    monkeypatch.setattr("recipes.training.teaching.MOST_STEPS", 40)
+    rounded = round_plainly(model, 2)
+    codes, before = quantized_weights(rounded), error(rounded)
+    mend(rounded, school.teacher, 1e6)
+    after = quantized_weights(rounded)
+    assert codes.keys() == after.keys() and all(torch.equal(codes[name].codes, after[name].codes) for name in codes)
+    assert error(rounded) < 0.7 * before
+
+
+def test_noted_scales_survive_the_file_and_save_the_export_from_a_loud_channel(model, tmp_path):
+    amplify(model)
+    batch = make_batch(16, 12)
+    plain = relative_error(*both(model, recipes.export_onnx(model, tmp_path / "plain.onnx", int8=True), batch))
+    note_scales(model, smoothing_scales(model, [batch]))
+    loaded = recipes.load(recipes.save(model, tmp_path / "model.h5"))
+    assert relative_error(*both(model, recipes.export_onnx(loaded, tmp_path / "a.onnx", int8=True), batch)) < plain / 3
+
+
+@pytest.mark.parametrize("hint", ["kk", "K" * 32, 7, None])
+def test_a_hint_that_does_not_fit_is_ignored(hint):
+    model = make_model("bert")
+    model.config.smoothing = {"bert.pooler.dense.weight": hint, "classifier.weight": "jkl" + "k" * 29, "gone": "k"}
+    assert {name: x[:3].tolist() for name, x in noted_scales(model).items()} == {"classifier.weight": [0.5, 1, 2]}
