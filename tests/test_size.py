@@ -78,6 +78,7 @@ def test_every_task_goes_through_every_stage(name, sample, tokenizer, out, lenie
     assert [one["stage"] for one in report.candidates] == ["pruned", "taught", "rounded", "mended"]
     assert chosen(report) == report.candidates[-1] and 0.3 < chosen(report)["share"] <= 0.51
     loaded, feed = recipes.load(out / "model.h5"), tokenizer(["a dull film , and a long one"], return_tensors="np")
+    assert isinstance(loaded.config.smoothing, dict)
     session = recipes.runtime.open_session(recipes.export_onnx(loaded, out / "fast.onnx", int8=True, tokenizer=out))
     feed = {x.name: feed[x.name] for x in session.get_inputs()}
     expected = loaded(**{name: torch.from_numpy(value) for name, value in feed.items()}, return_dict=True)
@@ -129,7 +130,7 @@ def test_a_model_that_could_not_load_alone_or_is_broken_is_refused(out, tokenize
     class Mine(transformers.BertForSequenceClassification):
         pass
 
-    with pytest.raises(InputError, match="needs a class of transformers' own"):
+    with pytest.raises(InputError, match="that transformers can rebuild"):
         compress(Mine(model.config), out, tokenizer=tokenizer)
     model.classifier.bias.data[0] = np.nan
     with pytest.raises(InputError, match="NaN or infinite"):
@@ -146,7 +147,16 @@ def test_if_no_trial_passes_the_result_is_seven_bits(trained, out, monkeypatch):
 def test_a_file_that_plainly_misses_on_the_held_out_rows_is_not_delivered(trained, out, lenient, monkeypatch):
     monkeypatch.setattr(shrinking, "mend", lambda model, *args: model.classifier.weight.detach().neg_())
     report = compress(trained, out, max_drop=0.02)
-    assert report.verdict == "met" and says(report, "points on the held-out ones")
+    assert report.verdict == "met" and says(report, "points on the held-out rows")
+
+
+def test_a_finer_trial_stands_in_for_one_that_misses(trained, out, monkeypatch):
+    monkeypatch.setattr(Judge, "strain", lambda *args: (0.0, 1.0))
+    monkeypatch.setattr(shrinking, "mend", lambda *args: None)
+    monkeypatch.setattr(shrinking, "FIRST_COARSENESS", 0.5)
+    monkeypatch.setattr(shrinking, "MOST_ROUNDINGS", 7)
+    report = compress(trained, out, max_drop=0.05)
+    assert report.verdict == "met" and says(report, "was rejected") and chosen(report)["coarseness"] == 0.5
 
 
 def test_a_rerun_with_another_goal_leaves_one_model(trained, out, lenient):
@@ -175,7 +185,7 @@ def test_a_full_disk_leaves_out_as_it_was_and_the_finished_trials_count(trained,
     before, saved = snapshot(out), []
 
     def save(model, path, real=storage.save):
-        saved.append(int(path.stem.removeprefix("trial-")))
+        saved.append(int(path.stem.removeprefix("trials-")))
         if len(saved) == failing:
             path.write_bytes(b"half a file")
             raise OSError(errno.ENOSPC, "No space left on device")

@@ -46,6 +46,7 @@ def plan_budget(
     weights: int,
     traced: bool,
     batch_size: int = 1,
+    held_out_share: float = 0.5,
 ) -> Budget:
     """Size both sets of rows to the time left. Held-out rows come first, since they decide the verdict."""
     probe = sample_rows(held_out, 16)
@@ -66,7 +67,7 @@ def plan_budget(
             f"minutes={minutes:g} is too short to export and measure this model on this machine. "
             f"Pass at least {math.ceil(least * 12) / 10:g}."
         )
-    held_out_rows = min(len(held_out), int(affordable / 2))
+    held_out_rows = min(len(held_out), int(affordable * held_out_share))
     tuning_rows = min(len(tuning), MOST_TUNING_ROWS, max(FEWEST_ROWS, int((affordable - held_out_rows) / 4)))
     return Budget(deadline, row_seconds, timing + held_out_rows * row_seconds, tuning_rows, held_out_rows)
 

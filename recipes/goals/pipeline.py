@@ -157,7 +157,15 @@ def compress(
         output.require_room(out, draft)
         weights = sum(parameter.numel() for parameter in checkpoint.model.parameters())
         budget = plan_budget(
-            deadline, minutes, original, tuning, wanted, weights=weights, traced=traced, batch_size=batch_size
+            deadline,
+            minutes,
+            original,
+            tuning,
+            wanted,
+            weights=weights,
+            traced=traced,
+            batch_size=batch_size,
+            held_out_share=0.25 if goal == "size" else 0.5,
         )
         tuning, rows = found.sample(tuning, budget.tuning_rows, seed), found.sample(wanted, budget.held_out_rows, seed)
         held = partial(workspace.remember, f"held-out-{len(rows)}", lambda: original.predict(rows))
@@ -202,8 +210,9 @@ def compress(
         )
         del variants, result  # Windows can't move a file that a session holds open
         notes = [*loaded, *(note for note in report.notes if exporter or NOT_FASTER not in note), *outcome.notes]
-        chosen_on = outcome.judged or len(tuning)
-        notes.append(f"Choices were made on {chosen_on:,} other rows; the held-out rows are from {how}.")
+        chosen_on = outcome.judged or (len(tuning) if exporter else 0)
+        choices = f"Choices were made on {chosen_on:,} other rows; the" if chosen_on else "The"
+        notes.append(f"{choices} held-out rows are from {how}.")
         if len(rows) < len(wanted):
             notes.append(f"There was time for {len(rows):,} of {len(wanted):,} held-out rows. Raise minutes for all.")
         report = replace(

@@ -64,7 +64,7 @@ class School:
     def prune(self, student: Any, latency: Latency, share: float, narrowing: bool = True) -> Any | None:
         """A new model that takes this share of the original's time, or a little more if no shape is that quick.
 
-        None if there is nothing left to remove. Without ``narrowing`` it keeps its width.
+        None if there is nothing left to remove. Without ``narrowing`` it keeps its width, and any share goes.
         """
         found = self._original if student is self.model else self._survey(student)
         whole, now, step = shape_of(self.model), shape_of(student), head_size(self.model.config)
@@ -73,7 +73,7 @@ class School:
         widths, best, least = sorted({now.width, min(now.width, max(narrow, step))}), None, np.inf
         bare = Shape(widths[0], (1, *[0] * (len(now.heads) - 1)), (0,) * len(now.units))
         # In a small model most of the time is fixed, so a round takes at most three quarters of the rest.
-        if latency.base(now.width, 0):
+        if narrowing:
             share = max(share, 0.75 * self.share(latency, bare) + 0.25 * self.share(latency, now))
         for width in widths:
             chosen = allocate(rankings, latency, width, share * latency(whole))

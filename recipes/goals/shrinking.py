@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -23,33 +24,29 @@ from recipes.training.packed import Batch
 MOST_CUTS, MOST_ROUNDINGS, MOST_MEASURED = 3, 7, 48  # the last is in batches
 FIRST_SHARE, SHARES = 0.5, (0.08, 0.85)  # of the weights in the original's layers
 FIRST_COARSENESS, FIRST_PLAIN, COARSENESS = 1.5, 0.25, (1 / 32, 64.0)
-PRUNING_STRAIN = 0.5  # what pruning may use of the loss allowed, before teaching wins some of it back
+PRUNING_STRAIN, TAUGHT_STRAIN = 0.5, 0.6  # what pruning may use of the loss allowed; the rest is for rounding
 BITS_A_KEPT_WEIGHT = 2.0  # of the whole file: under max_mb, fewer weights do better than fewer bits than this
 # Shares of all the time: for pruning, for measuring, for mending, and the least that teaching leaves.
 _PRUNING, _MEASURING, _MENDING, _AFTER_TEACHING = 0.2, 0.04, 0.1, 0.42
 _ROUNDING_PASSES = 25  # what rounding and saving a whole model cost, in forward passes of a batch
 
 
+@dataclass
 class Shrinking:
-    def __init__(
-        self, model: Any, school: School | None, judge: Judge, trials: Trials, limit: int | None, end: float
-    ) -> None:
-        """With no ``school`` the weights are only rounded to the nearest step. ``limit`` is in bytes."""
-        self.model, self.school, self.judge, self.trials, self.limit, self.end = (
-            model,
-            school,
-            judge,
-            trials,
-            limit,
-            end,
-        )
-        self._mark = time.monotonic()
-        self.whole = end - self._mark + trials.seconds
-        self._judging = 0.0  # seconds
+    model: Any
+    school: School | None  # with none, the weights are only rounded to the nearest step
+    judge: Judge
+    trials: Trials
+    limit: int | None  # in bytes
+    end: float  # on the time.monotonic clock
+    judging: float  # seconds, for one trial: a guess at first
 
-    def run(self, judging: float) -> Trial | None:
-        """The best file. ``judging`` is a guess at the seconds that it takes to judge one."""
-        self._judging = judging
+    def __post_init__(self) -> None:
+        self._mark = time.monotonic()
+        self.whole = self.end - self._mark + self.trials.seconds
+
+    def run(self) -> Trial | None:
+        """The best file."""
         if self.school and not self.trials.past("taught"):
             self._teach(self.school, self._prune(self.school))
         if not self.trials.past("rounded"):
@@ -73,14 +70,14 @@ class Shrinking:
         found = [
             (trial.share, trial.strain or 0, trial.number)
             for trial in self.trials.of("pruned", "taught")
-            if self.limit or (trial.strain or 0) <= PRUNING_STRAIN
+            if self.limit or (trial.strain or 0) <= (TAUGHT_STRAIN if trial.stage == "taught" else PRUNING_STRAIN)
         ]
         return self.trials.done[min(found)[2] - 1] if found else None
 
     def _prune(self, school: School) -> Trial | None:
         """Find how much can go with no training. Returns the cut to teach."""
         counter = weight_count(head_size(self.model.config))
-        whole, cost = counter(shape_of(self.model)), school.overhead + self._judging
+        whole, cost = counter(shape_of(self.model)), school.overhead + self.judging
         while len(cuts := self.trials.of("pruned")) < MOST_CUTS and not self.trials.past("pruned"):
             if self.limit:
                 share = 8 * self.limit / BITS_A_KEPT_WEIGHT / whole
@@ -103,8 +100,8 @@ class Shrinking:
         return min(near, key=lambda cut: cut.share, default=best)
 
     def _teach(self, school: School, cut: Trial | None) -> None:
-        seconds = self._left() - self._judging - max(_AFTER_TEACHING * self.whole, self._rounding(school, 4))
-        if cut and not self.trials.of("taught") and seconds > self._judging:
+        seconds = self._left() - self.judging - max(_AFTER_TEACHING * self.whole, self._rounding(school, 4))
+        if cut and not self.trials.of("taught") and seconds > self.judging:
             student = storage.load(self.trials.file(cut.number))
             with progress.waiting("Teaching"):
                 school.teach(student, seconds)
@@ -115,12 +112,15 @@ class Shrinking:
         model = storage.load(self.trials.file(student.number)) if student else self.model
         scales = calibrated_scales(model, self.judge.original, self.judge.rows)
         rounded: Callable[[float], Any] | None = None
-        cost, mending = self._judging, _MENDING * self.whole if school else 0
+        cost, mending = self.judging, _MENDING * self.whole if school else 0
+        for other in self.trials.of("pruned", "taught"):
+            if other is not student:
+                self.trials.file(other.number).unlink(missing_ok=True)
         while (coarseness := self._next_coarseness(model, cost)) is not None:
-            tried = self.trials.of("rounded")
-            if self.best and (len(tried) >= MOST_ROUNDINGS or self._left() < 1.2 * cost + mending * (len(tried) > 2)):
-                break
-            if not self.limit and tried and (len(tried) >= MOST_ROUNDINGS or self._left() < cost):
+            tried = len(self.trials.of("rounded"))
+            needed = 1.2 * cost + mending * (tried > 2 and self.best is not None)
+            owed = not tried or (self.limit and not self.best)  # nothing else can stand in for a file that fits
+            if not owed and (tried >= MOST_ROUNDINGS or self._left() < needed):
                 break
             if rounded is None:
                 with progress.waiting("Measuring what each error costs"):
@@ -133,7 +133,7 @@ class Shrinking:
             with progress.waiting("Rounding"):
                 note_scales(small := rounded(coarseness), scales)
             trial = self._record("rounded", small, student.share if student else 1.0, coarseness)
-            cost = time.monotonic() - started + (self._judging if trial.strain is None else 0)
+            cost = time.monotonic() - started + (self.judging if trial.strain is None else 0)
 
     def _next_coarseness(self, model: Any, cost: float) -> float | None:
         """``cost`` is the seconds that a trial takes. With nothing to deliver, a last one must not be a bet."""
@@ -141,14 +141,16 @@ class Shrinking:
         careful = not self.best and (self._left() < 2.5 * cost or len(tried) >= MOST_ROUNDINGS - 2)
         if self.limit and tried:
             points, ends = [(1 / x, load) for x, load in tried], (1 / COARSENESS[1], 1 / COARSENESS[0])
-            fineness = next_point(points, 0.6, ends, 1.05, 0.85 if careful else 0.985)
+            fineness = next_point(points, 0.6, ends, 1.05, 0.9 ** len(tried) if careful else 0.985)
             return fineness and 1 / fineness
         if self.limit:  # a step of 4 standard deviations over 2 ** bits gives about that many bits
             bits = 8 * self.limit / sum(parameter.numel() for parameter in model.parameters())
             return max(4 / 2 ** min(bits, 8), COARSENESS[0])
         if tried:
             return next_point(tried, 2, COARSENESS, 1.1, 0.4 if careful else 0.95)
-        return FIRST_COARSENESS if self.school else FIRST_PLAIN
+        if self.school is None:
+            return FIRST_PLAIN
+        return FIRST_COARSENESS / (2 if self._left() < self._rounding(self.school, 2) else 1)
 
     def _mend(self, school: School) -> None:
         """Train the file that only just failed, or else the best one."""
@@ -159,13 +161,14 @@ class Shrinking:
             if not self.limit and self._load(trial) <= 1.3 and (not best or (trial.bytes or 0) < (best.bytes or 0))
         ]
         parent = min(near, key=self._load, default=best)
-        seconds = min(self._left() - 1.5 * self._judging - school.overhead, 2 * _MENDING * self.whole)
-        if parent and seconds > self._judging:
+        seconds = min(self._left() - 1.5 * self.judging - school.overhead, 3 * _MENDING * self.whole)
+        if parent and seconds > self.judging:
             model = storage.load(self.trials.file(parent.number))
             with progress.waiting("Mending"):
                 end = time.monotonic() + seconds
                 school.teacher.prepare(LESSON_SHARE * seconds)
-                mend(model, school.teacher, max(end - time.monotonic(), 1e-3))
+                roomy = not self.limit or self._load(parent) < 0.99  # finer steps take a few more bytes
+                mend(model, school.teacher, max(end - time.monotonic(), 1e-3), 16 if roomy else 8)
             self._record("mended", model, parent.share, parent.coarseness)
 
     def _record(self, stage: str, model: Any, share: float, coarseness: float | None = None) -> Trial:
@@ -175,7 +178,7 @@ class Shrinking:
         if coarseness is None or size <= (self.limit or math.inf):
             outputs = self.judge.original.using(model).predict(self.judge.rows, what="Judging")
             strain, error = self.judge.strain(outputs, min((trial.error for trial in self.trials.done), default=1))
-            self._judging = time.monotonic() - started
+            self.judging = time.monotonic() - started
         self._mark, seconds = time.monotonic(), time.monotonic() - self._mark
         self.trials.add(trial := Trial(number, stage, share, coarseness, coarseness and size, strain, error, seconds))
         what = f"{share:.0%} of the layers' weights" if coarseness is None else f"{size / 1e6:.2f} MB"
@@ -197,7 +200,7 @@ class Shrinking:
 
     def _rounding(self, school: School, trials: int) -> float:
         """A guess at the seconds that it takes to measure, and then to round and judge this many times."""
-        return school.overhead + _MEASURING * self.whole + trials * (_ROUNDING_PASSES * school.one_pass + self._judging)
+        return school.overhead + _MEASURING * self.whole + trials * (_ROUNDING_PASSES * school.one_pass + self.judging)
 
     def _left(self) -> float:
         return self.end - time.monotonic()

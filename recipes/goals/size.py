@@ -19,14 +19,14 @@ from recipes.goals.judge import Judge
 from recipes.goals.school import School
 from recipes.goals.shrinking import COARSENESS, Shrinking
 from recipes.goals.speed import FEWEST_ROWS
-from recipes.goals.trials import Trials
+from recipes.goals.trials import Trial, Trials
 from recipes.goals.workspace import Workspace
 from recipes.measure import Predictor, score
 from recipes.measure.quality import verdict
 from recipes.models import find_encoder
 from recipes.quantize.compensated import round_plainly
 from recipes.runtime.hints import note_scales
-from recipes.storage import architecture
+from recipes.storage.saving import checked_record
 
 MARGIN = 2 / 3  # of max_drop, that the search aims at: the estimate is noisy, and a closer file is little larger
 MOST_RATIO = 500  # that max_mb may ask for
@@ -39,11 +39,11 @@ PLAINLY = "so the weights were only rounded to the nearest step"
 def require_storable(model: Any, max_mb: float | None) -> None:
     """Refuse, before any work, what no ``model.h5`` can be."""
     try:
-        architecture.record(model)
-    except InputError as error:
+        checked_record(model)
+    except (InputError, TypeError) as error:
         raise InputError(
-            "The goal size needs a class of transformers' own, since the file must load with no other code. "
-            f"Use the goal int8. ({first_line(error).partition('. ')[0]}.)"
+            "The goal size needs a model that transformers can rebuild from its config, since the file must load "
+            f"alone, and for this one {first_line(error).partition('. ')[0]}. Use the goal int8."
         ) from error
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise InputError("Some of the model's weights are NaN or infinite. Use a checkpoint from before it diverged.")
@@ -70,18 +70,21 @@ class Search:
         limit, task = None if self.max_mb is None else int(1e6 * self.max_mb), self.original.task
         if limit is None and not self.max_drop:
             return self._lossless("No rounded model can promise max_drop=0")
-        if limit and limit > 4.2 * _weights(self.model):
-            return self._lossless("The whole model fits in max_mb")
-        trials = Trials.open(self.workspace.folder / "trials.json")
-        # The original has read the held-out rows by now, and that time is kept for a second file, if one is needed.
-        whole = budget.left_to_search() - _SECONDS_PER_MILLION_WEIGHTS * _weights(self.model) / 1e6
-        end, row_seconds = time.monotonic() + whole - trials.seconds, budget.row_seconds / 2
-        affordable = max(4 * FEWEST_ROWS, int(_TUNING_SHARE * whole / row_seconds))
+        if limit and limit > 4 * _weights(self.model):
+            outcome = self._lossless("The whole model fits in max_mb")
+            if (self.workspace.draft / output.SMALL).stat().st_size <= limit:
+                return outcome
+        # The original has read the held-out rows by now. Half of that time is kept, in case of a second file.
+        row_seconds = budget.row_seconds / 2
+        whole = budget.left_to_search() + len(self.held_out) * row_seconds / 2
+        whole -= _SECONDS_PER_MILLION_WEIGHTS * _weights(self.model) / 1e6
+        end, affordable = time.monotonic() + whole, max(4 * FEWEST_ROWS, int(_TUNING_SHARE * whole / row_seconds))
         rows = len(task.sample(pool, 32 * task.tuning_rows, self.seed))
         count = int(self.workspace.remember("judged-rows", lambda: min(rows // 4, affordable)))
         with progress.waiting("Reading the training text"):
             tuning, texts = material.divide(self.original, pool, count, self.seed) if count else (pool, [])
-        school, note = None, f"Only the BERT, DistilBERT and RoBERTa families can be pruned and compensated, {PLAINLY}."
+        trials, school = Trials.open(self.workspace.folder / "trials.json"), None
+        note = f"Only the BERT, DistilBERT and RoBERTa families can be pruned and compensated, {PLAINLY}."
         if count < FEWEST_ROWS or not texts:
             needs = f"The search needs {4 * FEWEST_ROWS} different {'queries' if task.by_query else 'rows'}"
             note = f"{needs} besides the held-out ones, {PLAINLY if limit else SEVEN_BITS}. They need no labels."
@@ -92,31 +95,41 @@ class Search:
             school, note = School(self.model, texts, special, whole, self.seed + len(trials.done)), ""
             if not trials.done and end - time.monotonic() < 2.5 * school.overhead + 3 * len(tuning) * row_seconds:
                 school, note = None, f"There was no time to prune or compensate, {PLAINLY}. Raise minutes."
+        if school is None:  # its coarseness means something else, so the two kinds of trial never mix
+            trials = Trials.open(self.workspace.folder / "plain.json")
+            progress.notice(note)
+        if trials.done:
+            progress.notice(f"Resuming the search after trial {len(trials.done)}.")
         reference = self.workspace.remember(f"judged-{count}", lambda: self.original.predict(tuning, what="Tuning"))
         labelled = "label" in self.held_out.features
         judge = Judge(self.original, tuning, reference, MARGIN * (self.max_drop or 0.01), 1, labelled)
-        if trials.done:
-            progress.notice(f"Resuming the search after trial {len(trials.done)}.")
-        if note:
-            progress.notice(note)
-        best = Shrinking(self.model, school, judge, trials, limit, end).run(len(tuning) * row_seconds)
-        if best is None and limit:
-            least = min(trial.bytes for trial in trials.done if trial.bytes) / 1e6
+        search = Shrinking(self.model, school, judge, trials, limit, end - trials.seconds, len(tuning) * row_seconds)
+        outcome = self._deliver(search.run(), trials, tuning)
+        return replace(outcome, notes=(note,) * bool(note) + outcome.notes, judged=len(tuning))
+
+    def _deliver(self, best: Trial | None, trials: Trials, tuning: datasets.Dataset) -> Outcome:
+        """The one use of the held-out rows: a file that plainly breaks the promise gives way to a safer one."""
+        rounded, notes = trials.of("rounded"), []
+        if best is None and self.max_mb:
+            least = min(trial.bytes or 0 for trial in rounded) / 1e6
+            shutil.rmtree(self.workspace.folder, ignore_errors=True)  # no rerun could use it
             raise InputError(
                 f"max_mb={self.max_mb:g} can't be reached: the smallest file had {least:.3g} MB. Raise it."
             )
-        if best is None:
-            note = f"No smaller file was close enough, {SEVEN_BITS}. Raise minutes or max_drop."
-        else:
-            shutil.copyfile(trials.file(best.number), self.workspace.draft / output.SMALL)
+        finest = max(rounded, key=lambda trial: trial.bytes or 0)
+        for trial in [best, *[finest] * (finest.coarseness != best.coarseness)] if best else ():
+            shutil.copyfile(trials.file(trial.number), self.workspace.draft / output.SMALL)
             outputs, lost = self._measure()
-            if lost is None or limit:
-                return Outcome((), (note,) * bool(note), trials.table(best), len(tuning), outputs)
-            note = (
-                f"A file of {(best.bytes or 0) / 1e6:.2f} MB passed on the tuning rows but lost {100 * lost:.2f} "
-                f"points on the held-out ones, {SEVEN_BITS}. Pass more training rows, or ones more like those."
+            if lost is None or self.max_mb:
+                return Outcome((), tuple(notes), trials.table(trial), outputs=outputs)
+            notes.append(
+                f"A file of {(trial.bytes or 0) / 1e6:.2f} MB was rejected, since it lost {100 * lost:.2f} points on "
+                "the held-out rows. Pass more training rows, or ones more like those."
             )
-        return replace(self._seven_bits(tuning, note), candidates=trials.table(), judged=len(tuning))
+        outcome = self._seven_bits(
+            tuning, f"No smaller file was close enough, {SEVEN_BITS}. Raise minutes or max_drop."
+        )
+        return replace(outcome, notes=(*notes, *outcome.notes), candidates=trials.table())
 
     def _seven_bits(self, rows: datasets.Dataset, note: str) -> Outcome:
         progress.notice(note)
@@ -129,9 +142,8 @@ class Search:
         return Outcome((), (note,), outputs=outputs)
 
     def _lossless(self, reason: str) -> Outcome:
-        progress.notice(note := f"{reason}, so nothing was rounded.")
         storage.save(self.model, self.workspace.draft / output.SMALL)
-        return Outcome((), (note,), outputs=self._measure()[0])
+        return Outcome((), (f"{reason}, so nothing was rounded.",), outputs=self._measure()[0])
 
     def _measure(self) -> tuple[np.ndarray, float | None]:
         """The draft's outputs for the held-out rows, and its loss if that plainly breaks the promise."""

@@ -23,7 +23,7 @@ class Trial:
     share: float  # of the weights in the original's layers
     coarseness: float | None  # this and the bytes are None before rounding
     bytes: int | None
-    strain: float | None  # the expected loss over that allowed; None for a file that is too large to be worth judging
+    strain: float | None  # the expected loss over that aimed at; None for a file that is too large to be worth judging
     error: float  # against the tuning rows' labels, or 1
     seconds: float  # since the trial before
 
@@ -56,7 +56,7 @@ class Trials:
         return bool(self.of(*STAGES[STAGES.index(stage) + 1 :]))
 
     def file(self, number: int) -> Path:
-        return self.path.with_name(f"trial-{number}.h5")
+        return self.path.with_name(f"{self.path.stem}-{number}.h5")
 
     def table(self, chosen: Trial | None = None) -> tuple[dict[str, Any], ...]:
         """For the report."""

@@ -22,7 +22,9 @@ SMOOTHING = "smoothing"
 def note_scales(model: Any, scales: Mapping[str, Tensor]) -> None:
     """Put these ``input_scales`` in the config, each to the nearest power of two. The model is changed."""
     letters = {name: (each.log2().round() + ord("k")).clamp(ord("a"), ord("z")) for name, each in scales.items()}
-    setattr(model.config, SMOOTHING, {name: bytes(each.int().tolist()).decode() for name, each in letters.items()})
+    noted = {name: bytes(each.int().tolist()).decode() for name, each in letters.items()}
+    for config in (model.config, model.base_model.config):  # an embedder has two
+        setattr(config, SMOOTHING, noted)
 
 
 def noted_scales(model: Any) -> dict[str, Tensor]:

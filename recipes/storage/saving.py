@@ -70,7 +70,7 @@ def save(
             _require_tensors(model)
             slots = find_slots(empty_copy(model))
             names = _chosen(slots, int8, embeddings, encoder_only)
-            manifest: dict[str, Any] = {"model": _architecture(model, slots, path), "tensors": {}, "tied": {}}
+            manifest: dict[str, Any] = {"model": _architecture(model, path), "tensors": {}, "tied": {}}
             image = container.build(_datasets(_items(model, names, int8, embeddings), slots, codec, manifest))
         decoded = sum(slots[name].tensor.nbytes for name in manifest["tensors"])
         if decoded > container.growth_limit(len(image)):
@@ -111,18 +111,24 @@ def _chosen(slots: dict[str, Slot], int8: bool, embeddings: str | None, encoder_
     return names
 
 
-def _architecture(model: nn.Module, slots: dict[str, Slot], path: Path) -> dict[str, Any] | None:
-    """The class and config, if they do make a model with these tensors."""
+def checked_record(model: nn.Module) -> dict[str, Any]:
+    """The class and config. It raises unless they do make a model with these tensors."""
+    shapes = {
+        name: tuple(slot.tensor.shape) for name, slot in find_slots(empty_copy(model)).items() if not slot.derived
+    }
+    record = json.loads(json.dumps(architecture.record(model)))
+    require_fit(shapes, find_slots(architecture.build(record, len(shapes))), ())
+    return dict(record)
+
+
+def _architecture(model: nn.Module, path: Path) -> dict[str, Any] | None:
     if not isinstance(model, transformers.PreTrainedModel | Embedder):
         return None
-    shapes = {name: tuple(slot.tensor.shape) for name, slot in slots.items() if not slot.derived}
     try:
-        record = json.loads(json.dumps(architecture.record(model)))
-        require_fit(shapes, find_slots(architecture.build(record, len(shapes))), ())
+        return checked_record(model)
     except (InputError, TypeError) as error:
         warnings.warn(f"{path} will hold no config and load only with into=: {first_line(error)}.", stacklevel=3)
         return None
-    return dict(record)
 
 
 def _items(model: nn.Module, names: list[str], int8: bool, embeddings: str | None) -> Iterator[tuple[list[str], _Item]]:

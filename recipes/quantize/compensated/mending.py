@@ -20,8 +20,11 @@ from recipes.training.teaching import Teacher
 RATE, STEP_RATE = 1e-3, 10.0  # the learning rate, and how many times faster the steps' logarithms move
 
 
-def mend(model: Any, teacher: Teacher, seconds: float) -> int:
-    """Train a model from ``Rounder``, which is changed, and return the tokens that it read."""
+def mend(model: Any, teacher: Teacher, seconds: float, per_octave: int = 16) -> int:
+    """Train a model from ``Rounder``, which is changed, and return the tokens that it read.
+
+    The steps end on a scale with ``per_octave`` of them to each doubling, so that each takes few bits.
+    """
     codes = {m: found for m in model.modules() if type(m) is nn.Linear and (found := recall(m, "weight"))}
     gains = {layer: nn.Parameter(torch.zeros(layer.out_features)) for layer in codes}
     free = [p for p in model.parameters() if p.numel() and (p.ndim == 1 or len(p) < FEWEST_ROWS)]
@@ -37,7 +40,7 @@ def mend(model: Any, teacher: Teacher, seconds: float) -> int:
     for layer, old in codes.items():
         gain = (STEP_RATE * gains[layer].detach()).exp()
         logs = (old.spread(old.scale)[:, 0] * gain).log2()
-        fineness = min(32, 254 / max(float(logs.max() - logs.min()), 1))
+        fineness = min(per_octave, 254 / max(float(logs.max() - logs.min()), 1))
         assign(layer, by_rows(old.codes, 2 ** ((logs * fineness).round() / fineness)))
         if layer.bias is not None:
             layer.bias.detach().mul_(gain)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from recipes.errors import require_positive
+from recipes.models import Embedder, find_encoder
 from recipes.models.shapes import require_encoder
 from recipes.quantize.compensated.gptq import LARGEST_CODE, usable_steps
 from recipes.quantize.compensated.layers import Layer, by_rows
@@ -52,7 +53,7 @@ class Rounder:
         """A new model that remembers its codes. ``coarseness`` is about the median weight's step, in standard
         deviations; every other step is set so that one more bit would buy the same there."""
         require_positive(coarseness=coarseness)
-        model, level = copy.deepcopy(self.model), coarseness**2 * self.importance
+        model, level = _copy(self.model), coarseness**2 * self.importance
         for name, table in self.tables.items():
             assign(model.get_submodule(name), table.at(TABLE_LEVEL * level))
         for name, layer in self.layers.items():
@@ -67,7 +68,7 @@ class Rounder:
 def round_plainly(model: Any, coarseness: float) -> Any:
     """A copy of any model, with each weight at the nearest step of ``coarseness`` standard deviations of its tensor."""
     require_positive(coarseness=coarseness)
-    model, rounded = copy.deepcopy(model), {}
+    model, rounded = _copy(model), {}
     for layer, name in weight_layers(model).items():
         weight = model.get_parameter(name)
         if len(weight) >= FEWEST_ROWS and weight.numel():
@@ -90,6 +91,14 @@ def halve(model: Any) -> None:
     for parameter in model.parameters():
         if (parameter.ndim == 1 or len(parameter) < FEWEST_ROWS) and parameter.half().isfinite().all():
             parameter.detach().copy_(parameter.half())
+
+
+def _copy(model: Any) -> Any:
+    """Without BERT's own pooler, if this is an embedder, which never reads it."""
+    model = copy.deepcopy(model)
+    if isinstance(model, Embedder) and find_encoder(model) and hasattr(model.base_model, "pooler"):
+        model.base_model.pooler = None
+    return model
 
 
 def _measure(model: Any, batches: Iterable[packed.Batch], seed: int) -> tuple[dict[nn.Linear, Moments], Tensor]:
