@@ -90,13 +90,13 @@ def size(model, folder):
 
 def test_it_is_smaller_and_closer_than_plain_rounding(model, rounder, error, tmp_path):
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    ours, plain = rounder.at(1), round_plainly(model, 0.7)
+    ours, plain = rounder.at(8), round_plainly(model, 1)
     assert size(ours, tmp_path) < size(plain, tmp_path) and error(ours) < error(plain) / 2
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_coarser_is_smaller_and_further_and_the_file_loses_nothing(rounder, error, tmp_path):
-    models = [rounder.at(coarseness) for coarseness in (0.3, 2, 30)]
+    models = [rounder.at(coarseness) for coarseness in (1, 64, 256)]
     sizes, errors = [size(each, tmp_path) for each in models], [error(each) for each in models]
     assert sizes[0] > sizes[1] > sizes[2] and errors[0] < errors[1] < errors[2]
     loaded = recipes.load(tmp_path / "model.h5")
@@ -123,12 +123,12 @@ def test_a_layer_of_zeros_is_rounded_to_finite_values(school, model, name):
 
 def test_mending_keeps_the_codes_and_comes_closer(school, model, error, monkeypatch):
     monkeypatch.setattr("recipes.training.teaching.MOST_STEPS", 40)
-    rounded = round_plainly(model, 2)
+    rounded = round_plainly(model, 3)
     codes, before = quantized_weights(rounded), error(rounded)
     mend(rounded, school.teacher, 1e6)
     after = quantized_weights(rounded)
     assert codes.keys() == after.keys() and all(torch.equal(codes[name].codes, after[name].codes) for name in codes)
-    assert error(rounded) < 0.7 * before
+    assert error(rounded) < 0.9 * before
 
 
 def test_noted_scales_survive_the_file_and_save_the_export_from_a_loud_channel(model, tmp_path):

@@ -14,7 +14,7 @@ from recipes import progress, storage
 from recipes.goals.int8 import calibrated_scales
 from recipes.goals.judge import Judge
 from recipes.goals.school import LESSON_SHARE, School
-from recipes.goals.trials import Trial, Trials, next_point
+from recipes.goals.trials import Trial, Trials, next_point, slope
 from recipes.models.shapes import head_size, shape_of
 from recipes.prune.structured.latency import weight_count
 from recipes.quantize.compensated import Rounder, mend, round_plainly
@@ -120,7 +120,7 @@ class Shrinking:
             tried = len(self.trials.of("rounded"))
             needed = 1.2 * cost + mending * (tried > 2 and self.best is not None)
             owed = not tried or (self.limit and not self.best)  # nothing else can stand in for a file that fits
-            if not owed and (tried >= MOST_ROUNDINGS or self._left() < needed):
+            if not owed and (tried >= self._most_roundings or self._left() < needed):
                 break
             if rounded is None:
                 with progress.waiting("Measuring what each error costs"):
@@ -138,10 +138,10 @@ class Shrinking:
     def _next_coarseness(self, model: Any, cost: float) -> float | None:
         """``cost`` is the seconds that a trial takes. With nothing to deliver, a last one must not be a bet."""
         tried = [(trial.coarseness or 0, self._load(trial)) for trial in self.trials.of("rounded")]
-        careful = not self.best and (self._left() < 2.5 * cost or len(tried) >= MOST_ROUNDINGS - 2)
+        careful = not self.best and (self._left() < 2.5 * cost or len(tried) >= self._most_roundings - 2)
         if self.limit and tried:
             points, ends = [(1 / x, load) for x, load in tried], (1 / COARSENESS[1], 1 / COARSENESS[0])
-            fineness = next_point(points, 0.6, ends, 1.05, 0.9 ** len(tried) if careful else 0.985)
+            fineness = next_point(points, slope(points, 0.6), ends, 1.05, 0.9 ** len(tried) if careful else 0.985)
             return fineness and 1 / fineness
         if self.limit:  # a step of 4 standard deviations over 2 ** bits gives about that many bits
             bits = 8 * self.limit / sum(parameter.numel() for parameter in model.parameters())
@@ -186,6 +186,11 @@ class Shrinking:
             f"Trial {number}, {stage}: {what}, {'too large' if strain is None else f'strain {strain:.2f}'}."
         )
         return trial
+
+    @property
+    def _most_roundings(self) -> int:
+        """A size is exact. A strain is not, and more trials would only give a file more chances to pass by luck."""
+        return MOST_ROUNDINGS * (2 if self.limit else 1)
 
     def _load(self, trial: Trial) -> float:
         """A file passes at 1 or less."""

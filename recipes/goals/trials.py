@@ -83,3 +83,11 @@ def next_point(
     if low:
         return None if min(step, ends[1] / x) < near**0.5 else float(min(x * step, ends[1]))
     return None if x / ends[0] < near**0.5 else float(max(x * min(step, 1 / near), ends[0]))
+
+
+def slope(points: Sequence[tuple[float, float]], guess: float) -> float:
+    """The ``power`` that the last two points show, for loads that have no noise."""
+    if len(points) < 2 or points[-1][0] == points[-2][0]:
+        return guess
+    across, up = (math.log(new / old) for new, old in zip(points[-1], points[-2], strict=True))
+    return min(max(up / across, guess / 10), 2 * guess)
