@@ -30,7 +30,8 @@ from recipes.storage.saving import checked_record
 
 MARGIN = 2 / 3  # of max_drop, that the search aims at: the estimate is noisy, and a closer file is little larger
 MOST_RATIO = 500  # that max_mb may ask for
-_TUNING_SHARE = 0.03  # of the time, for the original to read the tuning rows
+ENOUGH_ROWS = 1000  # to judge a point by
+_TUNING_SHARES = 0.04, 0.15  # of the time, for the original to read the tuning rows; and the most, to get enough
 _SECONDS_PER_MILLION_WEIGHTS = 0.1  # to round plainly, save and load
 SEVEN_BITS = "so the weights were only rounded to 7 bits"
 PLAINLY = "so the weights were only rounded to the nearest step"
@@ -78,7 +79,8 @@ class Search:
         row_seconds = budget.row_seconds / 2
         whole = budget.left_to_search() + len(self.held_out) * row_seconds / 2
         whole -= _SECONDS_PER_MILLION_WEIGHTS * _weights(self.model) / 1e6
-        end, affordable = time.monotonic() + whole, max(4 * FEWEST_ROWS, int(_TUNING_SHARE * whole / row_seconds))
+        end, (usual, most) = time.monotonic() + whole, (int(share * whole / row_seconds) for share in _TUNING_SHARES)
+        affordable = max(4 * FEWEST_ROWS, usual, min(most, ENOUGH_ROWS))
         rows = len(task.sample(pool, 32 * task.tuning_rows, self.seed))
         count = int(self.workspace.remember("judged-rows", lambda: min(rows // 4, affordable)))
         with progress.waiting("Reading the training text"):
