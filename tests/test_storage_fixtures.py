@@ -60,3 +60,11 @@ def test_a_pruned_embedder_of_format_1_gives_the_vector_that_it_gave():
     vector = model(ids, torch.ones_like(ids))["sentence_embedding"][0]
     assert model.config.layer_shapes == [[1, 0], [0, 16]] and len(vector) == 32
     assert vector[:4].tolist() == pytest.approx([0.3124, -0.2927, 0.0915, 0.0532], abs=1e-4)
+
+
+def test_a_low_rank_table_of_format_1_has_the_values_that_it_had():
+    path = FIXTURES / "model-format-1-low-rank.h5"
+    mix, basis = torch.arange(120).reshape(40, 3) % 7 - 3, torch.arange(24).reshape(3, 8) - 12
+    expected = (mix @ basis) * 2.0 ** -(torch.arange(40)[:, None] % 2) + torch.arange(8)
+    assert torch.equal(recipes.load(path, into=torch.nn.Embedding(40, 8)).weight, expected)
+    np.testing.assert_array_equal(read_by_the_specification(path)["weight"], expected)

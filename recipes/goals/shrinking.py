@@ -180,7 +180,8 @@ class Shrinking:
             strain, error = self.judge.strain(outputs, min((trial.error for trial in self.trials.done), default=1))
             self.judging = time.monotonic() - started
         self._mark, seconds = time.monotonic(), time.monotonic() - self._mark
-        self.trials.add(trial := Trial(number, stage, share, coarseness, coarseness and size, strain, error, seconds))
+        counted = None if coarseness is None else size
+        self.trials.add(trial := Trial(number, stage, share, coarseness, counted, strain, error, seconds))
         what = f"{share:.0%} of the layers' weights" if coarseness is None else f"{size / 1e6:.2f} MB"
         progress.notice(
             f"Trial {number}, {stage}: {what}, {'too large' if strain is None else f'strain {strain:.2f}'}."

@@ -111,7 +111,8 @@ class Search:
 
     def _deliver(self, best: Trial | None, trials: Trials, tuning: datasets.Dataset) -> Outcome:
         """The one use of the held-out rows: a file that plainly breaks the promise gives way to a safer one."""
-        rounded, notes = trials.of("rounded"), []
+        rounded = trials.of("rounded")
+        notes: list[str] = []
         if best is None and self.max_mb:
             least = min(trial.bytes or 0 for trial in rounded) / 1e6
             shutil.rmtree(self.workspace.folder, ignore_errors=True)  # no rerun could use it

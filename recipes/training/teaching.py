@@ -97,7 +97,7 @@ class Teacher:
         """``teach``, for just these parameters. ``extra`` gives, for token ids, what to add to their embeddings."""
         start, encoder, tokens = time.monotonic(), require_encoder(student), 0
         probes = self._probes(student)
-        groups = [{"params": list(parameters)}, {"params": list(probes.parameters())}]
+        groups: list[dict[str, Any]] = [{"params": list(parameters)}, {"params": list(probes.parameters())}]
         rates = peak_rate, min(peak_rate, RATE_BY_WIDTH / encoder.words.embedding_dim)
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
         for step, lesson in enumerate(self._shuffled()):
