@@ -95,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
 
     compress = command("compress", "Write a faster or smaller model, and report on it.", "a hub name or a folder")
     compress.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
-    compress.add_argument("--goal", help="int8; speed, to prune and distil first; or size (default: int8)")
+    compress.add_argument("--goal", help="int8 (the default); speed, the fastest model; or size, the smallest file")
     compress.add_argument("--max-mb", type=float, metavar="MB", help="with --goal size: the best model under this size")
     compress.add_argument("--minutes", type=float, help="an upper limit on the run (default: 30)")
     compress.add_argument("--eval-data", metavar="DATA", help="the held-out rows (default: the validation split)")

@@ -39,7 +39,9 @@ def require_seed(seed: int) -> None:
 def require_positive(**amounts: float) -> None:
     """Refuse any argument that is not a finite number above zero."""
     for name, value in amounts.items():
-        if not isinstance(value, Real) or not math.isfinite(value) or value <= 0:
+        if not isinstance(value, Real):
+            raise InputError(f"{name}={value!r} is a {type(value).__name__}; pass a number above 0.")
+        if not math.isfinite(value) or value <= 0:
             raise InputError(f"{name}={value!r} is out of range; pass a number above 0.")
 
 

@@ -94,7 +94,7 @@ def test_max_mb_is_nearly_filled_and_never_exceeded(trained, out, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("max_mb", "message"), [(1e-5, "over 500 times"), (0.005, "smallest file had"), (0, "above 0")]
+    ("max_mb", "message"), [(1e-5, "over 500 times"), (0.005, "smallest file had"), (0, "above 0"), ("5", "is a str")]
 )
 def test_a_size_that_cant_be_reached_is_an_error(trained, out, max_mb, message):
     with pytest.raises(InputError, match=message):

@@ -48,6 +48,8 @@ model = recipes.load("model.h5")  # a torch module, called like the original
 recipes.export_onnx(model, "fast.onnx", int8=True, tokenizer=".")  # larger on disk, and several times faster
 ```
 
+The next section runs that `fast.onnx`. Export it again whenever `model.h5` changes.
+
 """
 # The import and the encoding step, with a tokenizer.json and, for the few tokenizers that have none, without.
 _TOKENIZERS = (

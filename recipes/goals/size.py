@@ -35,6 +35,7 @@ _TUNING_SHARES = 0.04, 0.15  # of the time, for the original to read the tuning 
 _SECONDS_PER_MILLION_WEIGHTS = 0.1  # to round plainly, save and load
 SEVEN_BITS = "so the weights were only rounded to 7 bits"
 PLAINLY = "so the weights were only rounded to the nearest step"
+_MORE_TIME = "Raise minutes, or pass threads=1 if other work shares the CPU."
 
 
 def require_storable(model: Any, max_mb: float | None) -> None:
@@ -51,7 +52,8 @@ def require_storable(model: Any, max_mb: float | None) -> None:
     least = 4 * _weights(model) / MOST_RATIO / 1e6
     if max_mb is not None and max_mb < least:
         raise InputError(
-            f"max_mb={max_mb:g} is over {MOST_RATIO} times smaller than the model. Pass {least:.2g} or more."
+            f"max_mb={max_mb:g} is over {MOST_RATIO} times smaller than the model, which no search reaches. "
+            f"Try {10 * least:.2g}, which is {MOST_RATIO // 10} times."
         )
 
 
@@ -89,14 +91,14 @@ class Search:
         note = f"Only the BERT, DistilBERT and RoBERTa families can be pruned and compensated, {PLAINLY}."
         if count < FEWEST_ROWS or not texts:
             needs = f"The search needs {4 * FEWEST_ROWS} different {'queries' if task.by_query else 'rows'}"
-            note = f"{needs} besides the held-out ones, {PLAINLY if limit else SEVEN_BITS}. They need no labels."
+            note = f"{needs} besides the held-out ones, {PLAINLY if limit else SEVEN_BITS}. Pass more, labelled or not."
             if not limit:
                 return self._seven_bits(pool, note)
         elif find_encoder(self.model) is not None:
             special = self.original.tokenizer.all_special_ids
             school, note = School(self.model, texts, special, whole, self.seed + len(trials.done)), ""
             if not trials.done and end - time.monotonic() < 2.5 * school.overhead + 3 * len(tuning) * row_seconds:
-                school, note = None, f"There was no time to prune or compensate, {PLAINLY}. Raise minutes."
+                school, note = None, f"There was no time to prune or compensate, {PLAINLY}. {_MORE_TIME}"
         if school is None:  # its coarseness means something else, so the two kinds of trial never mix
             trials = Trials.open(self.workspace.folder / "plain.json")
             progress.notice(note)

@@ -70,7 +70,8 @@ def export_onnx(
     if isinstance(model, Checkpoint):
         model, tokenizer = model.model, model.tokenizer if tokenizer is None else tokenizer
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
-        raise InputError(f"model is a {type(model).__name__}. Load it with transformers, or use recipes.compress.")
+        loader = "recipes.load" if str(model).endswith(".h5") else "transformers"
+        raise InputError(f"model is a {type(model).__name__}. Load it with {loader}, or use recipes.compress.")
     model, notes = plain_model(model, task_name(task))
     any_head = task_name(task) in ("classification", "regression")  # these two are checked by the number of outputs
     check_task_name(task, model.config, head=None if any_head else head_of(model))
