@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,10 +14,11 @@ import datasets
 import filelock
 import numpy as np
 
-from recipes import __version__, files, machine, progress
+from recipes import files, machine, progress
 from recipes.errors import InputError
 from recipes.models import Checkpoint
 from recipes.models.checkpoint import tokenizer_state
+from recipes.training.resuming import digest
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,10 @@ def open_workspace(key: str, out: Path) -> Iterator[Workspace]:
 @progress.waiting("Looking for earlier work")
 def fingerprint(checkpoint: Checkpoint, splits: list[datasets.Dataset], arguments: dict[str, Any]) -> str:
     """A key that changes with the weights, the tokenizer, the rows, the arguments, or the software and CPU."""
-    digest = hashlib.sha256()
-    settings = [__version__, machine.describe(0), arguments, checkpoint.model.config.to_dict()]
-    digest.update(json.dumps([*settings, tokenizer_state(checkpoint.tokenizer)], default=str).encode())
-    for parameter in checkpoint.model.parameters():
-        digest.update(parameter.detach().contiguous().numpy().data)
-    for rows in splits:
-        digest.update(str(len(rows)).encode())
-        for chunk in rows.iter(4096):
-            digest.update(json.dumps(chunk).encode())
-    return digest.hexdigest()[:24]
+    settings = [
+        machine.describe(0),
+        arguments,
+        checkpoint.model.config.to_dict(),
+        tokenizer_state(checkpoint.tokenizer),
+    ]
+    return digest(settings, checkpoint.model.parameters(), splits)

@@ -126,9 +126,8 @@ class GradualPruning(transformers.TrainerCallback):
         density = cubic_density(progress, max(self.start, self.density), self.density)
         for name, keep in keep_top(importance, density, scope=self.scope, floor=self.floor, sizes=self.sizes).items():
             self.layers[name].keep.copy_(keep)
-        self.fixed = progress >= 1
-        for scores in self.scores():
-            scores.requires_grad_(not self.fixed)
+        if progress >= 1:
+            self._fix()
 
     def finish(self) -> None:
         """Leave ordinary linear layers with zeros in them."""
@@ -146,11 +145,21 @@ class GradualPruning(transformers.TrainerCallback):
                 "At the weights' learning rate, movement's scores would hardly move. "
                 "Give Trainer optimizers=(pruning.optimizer(learning_rate), None)."
             )
+        if state.global_step and self._progress((state.global_step - 1) // _EVERY * _EVERY, state.max_steps) >= 1:
+            self._fix()  # the checkpoint that training resumes from has the final masks
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        progress = (state.global_step / state.max_steps - self.ramp[0]) / (self.ramp[1] - self.ramp[0])
+        progress = self._progress(state.global_step, state.max_steps)
         if progress > 0 and state.global_step % _EVERY == 0:
             self.advance(progress)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.finish()
+
+    def _progress(self, step: int, steps: int) -> float:
+        return (step / steps - self.ramp[0]) / (self.ramp[1] - self.ramp[0])
+
+    def _fix(self) -> None:
+        self.fixed = True
+        for scores in self.scores():
+            scores.requires_grad_(False)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from recipes import processes
 from recipes.data import Data, load_data, sample_rows
 from recipes.errors import InputError, require_counts, require_positive, require_seed, unknown
 from recipes.models import Checkpoint, Model, answers_questions, for_inference, load_checkpoint
@@ -18,9 +19,10 @@ from recipes.prune.curvature import measure_curvature
 from recipes.prune.gradual import METHODS, GradualPruning
 from recipes.prune.second_order import prune_second_order, saliency
 from recipes.prune.selection import check_target, encoder_density, encoder_layers
-from recipes.training import DistillationTrainer, Examples, training_arguments
+from recipes.training import DistillationTrainer, Examples
 from recipes.training.distillation import HIDDEN_WEIGHT
-from recipes.training.running import require_empty, run_trainer, save_checkpoint
+from recipes.training.resuming import run_resumably
+from recipes.training.running import launched, require_empty, save_checkpoint, shared_arguments
 
 FLOOR = 0.05
 HEAD_START = 1.5  # a gradual method begins at this many times the final density
@@ -68,13 +70,15 @@ def prune_model(
     batch_size = batch_size or (6 if answers_questions(dense.model) else 32)  # about a thousand tokens
     if (found := encoder_density(dense.model)) <= density:
         raise InputError(f"{dense.name} has {found:.1%} of its encoder left already. Pass a lower density, or save it.")
-    rows = sample_rows(splits["train"], max(steps * batch_size, calibration_tokens // 2), seed)
+    device = launched().device
+    rows = sample_rows(splits["train"], max(steps * batch_size * processes.count(), calibration_tokens // 2), seed)
     examples = Examples.of(dense, rows, max_length)
-    student = copy.deepcopy(dense.model).to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    student = copy.deepcopy(dense.model).to(device)
     scores = None
     if start < 1:
         curvature = measure_curvature(student, examples.sample(calibration_tokens, seed), examples.outputs, seed)
         prune_second_order(student, curvature, start, scope=scope, floor=floor)
+        processes.copy_from_main(student.parameters())  # unlike machines round differently, and would cut differently
         scores = saliency(student, curvature) if method == "movement" else None
         del curvature
     if steps:
@@ -115,9 +119,7 @@ def distil(
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(not isinstance(module, torch.nn.Embedding))
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = training_arguments(
-            scratch, max_steps=steps, per_device_train_batch_size=batch_size, warmup_steps=0.05, seed=seed
-        )
+        arguments = shared_arguments(scratch, batch_size, max_steps=steps, warmup_steps=0.05, seed=seed)
         student.to(arguments.device)
         trainer = DistillationTrainer(
             student,
@@ -130,7 +132,8 @@ def distil(
             outputs=examples.outputs,
             hidden_weight=hidden_weight,
         )
-        return run_trainer(trainer, "Distilling").requires_grad_()
+        settings = pruning.density, pruning.scope, pruning.floor, pruning.ramp, learning_rate, hidden_weight
+        return run_resumably(trainer, "Distilling", *settings).requires_grad_()
 
 
 def _check(density: float, start: float | None, method: str, steps: int, hidden: float) -> None:

@@ -7,13 +7,15 @@ A regression's first term is its squared error. No label is read, so any text of
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 from torch.nn import functional
+
+from recipes import processes
 
 TEMPERATURE = 2.0
 HIDDEN_WEIGHT = 5.0
@@ -35,9 +37,21 @@ def logit_loss(student: Tensor, teacher: Tensor) -> Tensor:
 
 def hidden_loss(student: Sequence[Tensor], teacher: Sequence[Tensor], attention_mask: Tensor) -> Tensor:
     """The squared error on real tokens as a share of the teacher's variance, so that each layer counts alike."""
-    real = attention_mask.bool()
-    pairs = ((found[real].float(), wanted[real].float()) for found, wanted in zip(student, teacher, strict=True))
-    return torch.stack([functional.mse_loss(found, wanted) / wanted.var() for found, wanted in pairs]).mean()
+    return _hidden_loss(student, teacher, attention_mask, lambda alone: alone, 1)
+
+
+def _hidden_loss(
+    student: Sequence[Tensor], teacher: Sequence[Tensor], mask: Tensor, mean: Callable[[Tensor], Tensor], parts: int
+) -> Tensor:
+    """For one of a batch's ``parts``, which ``mean`` averages over. The mean of their losses is that of the whole."""
+    found, wanted = ([state[mask.bool()].float() for state in states] for states in (student, teacher))
+    sizes = mean(wanted[0].new_tensor([state.numel() for state in wanted]))
+    centres = mean(torch.stack([state.sum() for state in wanted])) / sizes
+    spreads = mean(
+        torch.stack([(state - centre).square().sum() for state, centre in zip(wanted, centres, strict=True)])
+    )
+    errors = torch.stack([functional.mse_loss(*pair, reduction="sum") for pair in zip(found, wanted, strict=True)])
+    return (errors / sizes / (spreads / (sizes - 1 / parts))).mean()
 
 
 class DistillationTrainer(transformers.Trainer):
@@ -68,5 +82,6 @@ class DistillationTrainer(transformers.Trainer):
         pairs = zip(task_logits(found, self.outputs, mask), task_logits(wanted, self.outputs, mask), strict=True)
         loss = torch.stack([logit_loss(*pair) for pair in pairs]).mean()
         if hidden:  # the first hidden state is the embeddings'
-            loss = loss + self.hidden_weight * hidden_loss(found.hidden_states[1:], wanted.hidden_states[1:], mask)
+            states = found.hidden_states[1:], wanted.hidden_states[1:]
+            loss = loss + self.hidden_weight * _hidden_loss(*states, mask, processes.mean, processes.count())
         return (loss, found) if return_outputs else loss

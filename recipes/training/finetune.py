@@ -22,7 +22,8 @@ from recipes.models.checkpoint import quiet_transformers, token_limit
 from recipes.models.heads import SEQUENCE, task_name
 from recipes.tasks import Classification, MultiLabel, Task, find_task
 from recipes.tasks.multi_label import are_flags, label_lists, listed_classes
-from recipes.training.running import require_empty, run_trainer, save_checkpoint, training_arguments
+from recipes.training.resuming import run_resumably
+from recipes.training.running import require_empty, save_checkpoint, shared_arguments
 
 
 def fine_tune(
@@ -67,17 +68,13 @@ def fine_tune(
         rows, find_task(start.model.config, rows, head=SEQUENCE, task=task), start.tokenizer, limit
     )
     with tempfile.TemporaryDirectory() as scratch, quiet_transformers():
-        arguments = training_arguments(
-            scratch,
-            num_train_epochs=epochs,
-            learning_rate=learning_rate,
-            per_device_train_batch_size=batch_size,
-            seed=seed,
+        arguments = shared_arguments(
+            scratch, batch_size, num_train_epochs=epochs, learning_rate=learning_rate, seed=seed
         )
         trainer = transformers.Trainer(
             start.model, arguments, transformers.DataCollatorWithPadding(start.tokenizer), encoded
         )
-        tuned = Checkpoint(f"{start.name}, fine-tuned", run_trainer(trainer, "Fine-tuning"), start.tokenizer)
+        tuned = Checkpoint(f"{start.name}, fine-tuned", run_resumably(trainer, "Fine-tuning"), start.tokenizer)
     if out is not None:
         save_checkpoint(tuned, Path(out))
     return tuned

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from recipes import files, machine, progress
+from recipes import files, machine, processes, progress
 from recipes.errors import InputError
 from recipes.models import Checkpoint, for_inference
 from recipes.models.checkpoint import TRANSFORMERS_5, quiet_transformers
@@ -40,12 +41,33 @@ def training_arguments(folder: str | os.PathLike[str], **overrides: Any) -> tran
     return transformers.TrainingArguments(os.fspath(folder), **settings | overrides)
 
 
-def run_trainer(trainer: transformers.Trainer, what: str) -> Any:
+def shared_arguments(folder: str, batch_size: int, **overrides: Any) -> transformers.TrainingArguments:
+    """``training_arguments`` for ``batch_size`` rows in each process.
+
+    The processes draw one batch and divide it, so they read just what a single one would at the total size.
+    """
+    if (count := launched().world_size) > 1:
+        overrides |= {
+            "accelerator_config": {"split_batches": True},
+            "average_tokens_across_devices": False,  # our losses are means over rows
+            "ddp_broadcast_buffers": False,  # masks follow from the weights, which are the same everywhere
+            "ddp_find_unused_parameters": True,  # such as movement's scores, once the masks are fixed
+        }
+    return training_arguments(folder, per_device_train_batch_size=batch_size * count, **overrides)
+
+
+def launched() -> transformers.TrainingArguments:
+    """Join the launcher's other processes, if there are any. The result has this one's ``device``."""
+    return training_arguments(tempfile.gettempdir())
+
+
+def run_trainer(trainer: transformers.Trainer, what: str, checkpoint: Path | None = None) -> Any:
     """Train under a progress bar, and return the model in float32, on the CPU and in eval mode."""
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.add_callback(_Bar(what))
+    if processes.is_main_process():
+        trainer.add_callback(_Bar(what))
     with quiet_transformers(), _quickest_attention(trainer):
-        trainer.train()
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
     vars(model).pop("forward", None)  # unwrapping mixed precision leaves one that lacks transformers' own decorators
     return for_inference(model.eval())
@@ -58,9 +80,13 @@ def require_empty(out: Path) -> None:
 
 
 def save_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
-    with files.staging(out) as staged, quiet_transformers():
-        checkpoint.model.save_pretrained(staged)
-        checkpoint.tokenizer.save_pretrained(staged)
+    """The main process writes, and the others wait, so that each can read ``out`` afterwards."""
+    processes.wait_for_all()
+    if processes.is_main_process():
+        with files.staging(out) as staged, quiet_transformers():
+            checkpoint.model.save_pretrained(staged)
+            checkpoint.tokenizer.save_pretrained(staged)
+    processes.wait_for_all()
 
 
 @contextmanager
@@ -83,7 +109,7 @@ class _Bar(transformers.TrainerCallback):
         self.what = what
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar = progress.bar(self.what, state.max_steps, "step")
+        self.bar = progress.bar(self.what, state.max_steps, "step", initial=state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.bar.update()

@@ -18,7 +18,8 @@ def require_inc() -> None:
     """Import INC quietly, or say how to get the environment that has it."""
     if TRANSFORMERS_5 or not (find_spec("neural_compressor") and find_spec("optimum")):
         raise InputError(
-            f"Intel Neural Compressor needs its own environment, and this is {sys.executable}. Run `make setup-inc`. "
+            f"Intel Neural Compressor needs its own environment, and this is {sys.executable}. Run `make setup-inc`, "
+            "or outside a clone see docs/qat.md, which `recipes notebooks DIR` writes. "
             "Then choose the kernel 'Python (INC)' in JupyterLab, pass `-k recipes-inc` to papermill, "
             "or run your script with .venv-inc/bin/python."
         )

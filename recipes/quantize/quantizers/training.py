@@ -11,7 +11,9 @@ import torch
 
 from recipes.errors import InputError, require_counts, require_positive, require_seed
 from recipes.quantize.quantizers.base import BaseQuantizer
-from recipes.training import DistillationTrainer, Examples, run_trainer, training_arguments
+from recipes.training import DistillationTrainer, Examples
+from recipes.training.resuming import run_resumably
+from recipes.training.running import shared_arguments
 
 
 class _Trainer(DistillationTrainer):
@@ -55,8 +57,7 @@ def distil_quantized(
         raise InputError("The teacher is the model being trained. Attach the quantizer to copy.deepcopy(model).")
     with tempfile.TemporaryDirectory() as scratch:
         # Clipping would cost a pass over every gradient, and Adam bounds the steps already.
-        options = {"max_steps": steps, "per_device_train_batch_size": batch_size, "max_grad_norm": 0, "seed": seed}
-        arguments = training_arguments(scratch, **options)
+        arguments = shared_arguments(scratch, batch_size, max_steps=steps, max_grad_norm=0, seed=seed)
         student.to(arguments.device)
         optimizer = torch.optim.Adam(student.parameters(), learning_rate, eps=1e-12, fused=True)
         quantizer.setup_optimizer(optimizer, quantizer_rate)
@@ -71,5 +72,5 @@ def distil_quantized(
             hidden_weight=hidden_weight,
         )
         trainer.quantizer, trainer.penalty = quantizer, penalty
-        run_trainer(trainer, "Distilling")
+        run_resumably(trainer, "Distilling", quantizer, penalty, learning_rate, quantizer_rate, hidden_weight)
     student.cpu().zero_grad()

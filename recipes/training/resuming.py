@@ -1,0 +1,140 @@
+"""Trainer's checkpoints, kept in the cache folder so that the same call goes on from where a killed one stopped."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import datasets
+import filelock
+import safetensors.torch
+import torch
+import transformers
+from torch import Tensor
+
+from recipes import __version__, machine, processes, progress
+from recipes.errors import InputError
+from recipes.training.running import run_trainer
+
+SECONDS = 300.0  # between checkpoints
+_WHOLE = "whole"  # an empty file, written once every process has saved its part
+_SETTINGS = ("learning_rate", "max_steps", "num_train_epochs", "train_batch_size", "world_size", "seed")
+
+
+def digest(settings: Any, tensors: Iterable[Tensor], splits: Iterable[datasets.Dataset]) -> str:
+    """A key for work in progress, which changes with any of these and with the release."""
+    found = hashlib.sha256(json.dumps([__version__, settings], default=str).encode())
+    for tensor in tensors:
+        found.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    for rows in splits:
+        found.update(str(len(rows)).encode())
+        for chunk in rows.iter(4096):
+            found.update(json.dumps(chunk).encode())
+    return found.hexdigest()[:24]
+
+
+def run_resumably(trainer: transformers.Trainer, what: str, *settings: Any) -> Any:
+    """``run_trainer``, from the last checkpoint of this run. ``settings`` are whatever else decides its result."""
+    with ExitStack() as stack:
+        key = stack.enter_context(_claim(_key(trainer, settings))) if processes.is_main_process() else None
+        trainer.add_callback(_SameOrder())
+        if (key := processes.from_each(key)[0]) is None:
+            return run_trainer(trainer, what)
+        folder = _root() / key
+        trainer.args.output_dir = str(folder)
+        trainer.add_callback(_Checkpoints(folder))
+        model = run_trainer(trainer, what, _last_checkpoint(folder))
+        processes.wait_for_all()
+        shutil.rmtree(folder, ignore_errors=True)
+        return model
+
+
+def _root() -> Path:
+    return machine.cache_folder() / "training"
+
+
+def _key(trainer: transformers.Trainer, settings: Any) -> str:
+    models = [trainer.model, *([trainer.teacher] if hasattr(trainer, "teacher") else [])]
+    described = [getattr(model, "config", type(model)) for model in models]
+    arguments = [getattr(trainer.args, name) for name in _SETTINGS]
+    tensors = (tensor for model in models for tensor in model.state_dict().values())
+    return digest([settings, described, arguments, torch.__version__], tensors, [trainer.train_dataset])
+
+
+@contextmanager
+def _claim(key: str) -> Iterator[str | None]:
+    """The key, under a lock; or None, since training without checkpoints is better than none."""
+    with ExitStack() as stack:
+        claimed = None
+        try:
+            _root().mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(_root() / f"{key}.lock", blocking=False))
+            claimed = key
+        except filelock.Timeout:
+            progress.notice("The same training is running elsewhere, so this run keeps no checkpoints.")
+        except OSError as error:
+            progress.notice(f"Can't keep checkpoints in {_root()} ({error.strerror}). Set RECIPES_CACHE to keep them.")
+        yield claimed
+
+
+def _last_checkpoint(folder: Path) -> Path | None:
+    steps = [int(path.parent.name.rpartition("-")[2]) for path in folder.glob(f"checkpoint-*/{_WHOLE}")]
+    found = processes.from_each(max(steps, default=0))
+    if len(set(found)) > 1:
+        raise InputError(
+            f"Not every machine sees the checkpoint in the main one's cache folder, under training/{folder.name}. "
+            "Copy that folder to each, or set RECIPES_CACHE to one that they share. Delete it to start again."
+        )
+    if not found[0]:
+        return None
+    if processes.is_main_process():
+        progress.notice(f"Resuming from step {found[0]:,}.")
+    return folder / f"checkpoint-{found[0]}"
+
+
+class _SameOrder(transformers.TrainerCallback):
+    """An epoch's rows are ordered by torch's random state at its start: give all processes, and a resumed run, one."""
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        start = torch.get_rng_state()
+        if state.epoch % 1:  # resumed. Trainer restores the checkpoint's own state once it has found its place
+            start = safetensors.torch.load_file(self._path(args, state))["state"]
+        self.start = processes.from_each(start)[0]
+        torch.set_rng_state(self.start)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if processes.is_main_process():
+            safetensors.torch.save_file({"state": self.start}, self._path(args, state))
+
+    def _path(self, args: Any, state: Any) -> Path:
+        return Path(args.output_dir, f"checkpoint-{state.global_step}", "epoch_start.safetensors")
+
+
+class _Checkpoints(transformers.TrainerCallback):
+    """Asks for one by the clock, and removes the one before only when the new one is whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.saved = folder, time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        waited = processes.mean(torch.tensor(time.monotonic() - self.saved, device=args.device))  # so that all agree
+        # Not at an epoch's end: on resuming there, Trainer would undo what _SameOrder does.
+        control.should_save = state.global_step < state.max_steps and state.epoch % 1 > 0 and float(waited) >= SECONDS
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        processes.wait_for_all()
+        if processes.is_main_process():
+            new = self.folder / f"checkpoint-{state.global_step}"
+            # Trainer saves an old model's weights under their old names, such as gamma, and skips those on resuming.
+            safetensors.torch.save_model(kwargs["model"], str(new / "model.safetensors"))
+            (new / _WHOLE).touch()
+            for old in set(self.folder.glob("checkpoint-*")) - {new}:
+                (old / _WHOLE).unlink(missing_ok=True)
+                shutil.rmtree(old, ignore_errors=True)
+        self.saved = time.monotonic()
