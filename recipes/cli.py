@@ -27,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command == "quantize-checkpoint":
             print(_quantize_checkpoint(**options))
             return 0
+        if command == "notebooks":
+            print(_notebooks(Path(options["folder"]).expanduser()))
+            return 0
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", AccuracyWarning)  # the report says it
             report = getattr(recipes, command)(**options)
@@ -45,6 +48,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"recipes: warning: the verdict on max_drop is {report.verdict}.", file=sys.stderr)
     withheld = command == "compress" and not report.files  # out still holds an earlier model, so this is no success
     return 3 if report.verdict == "missed" or withheld or (strict and report.verdict == "unclear") else 0
+
+
+def _notebooks(folder: Path) -> str:
+    from recipes.lessons import copy_notebooks
+
+    written, kept = copy_notebooks(folder)
+    lines = [f"Kept your {name}, which differs from this release's. Move it away to get that one." for name in kept]
+    lines.append(f"Files written to {folder}: {len(written)}. Run `jupyter lab` there, and start with notebook 00.")
+    return "\n".join([*lines, "Notebook 03 needs a second environment: see docs/qat.md in that folder."])
 
 
 def _quantize_checkpoint(
@@ -148,6 +160,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--trust-code", action="store_true", help="run the folder's Python code and open its pickled objects")
     add("--out-dir", metavar="DIR", help="where NAME_quantized.pth goes (default: LOGDIR/quantized)")
     add("--out-model", metavar="FILE", help="the file to write, in place of that")
+
+    notebooks = bare_command("notebooks", "Copy the notebooks and the manual to a folder. No file is overwritten.")
+    notebooks.add_argument("folder", metavar="DIR", help="the folder to copy them to")
     return parser
 
 
