@@ -251,6 +251,22 @@ def test_under_nbval(notebook, tmp_path):
     assert f"{len(code_cells(copy))} passed" in done.stdout
 
 
+@each(LESSONS)
+def test_a_lesson_starts_with_an_install_line_and_links_to_the_next(notebook):
+    cells = nbformat.read(notebook, as_version=4).cells
+    assert re.search(r'^# %pip install .*torch=={version\("torch"\)}', code_cells(notebook)[0].source, re.MULTILINE)
+    assert f"]({LESSONS[(LESSONS.index(notebook) + 1) % len(LESSONS)].name})" in cells[-2].source
+
+
+@pytest.mark.slow
+@each(LESSONS)
+def test_the_closing_cell_runs_alone_in_a_fresh_kernel(notebook, tmp_path):
+    alone = nbformat.read(notebook, as_version=4)
+    alone.cells = alone.cells[-1:]
+    papermill.execute_notebook(alone, None, cwd=tmp_path, progress_bar=False)
+    assert [path for path in (tmp_path / "out").rglob("*") if path.suffix in (".onnx", ".h5", ".pth")]
+
+
 @pytest.mark.slow
 def test_lesson_02_stores_a_sparse_question_answering_model_without_pruning_it(real_data, tmp_path):
     sparse(tmp_path / "reader", transformers.AutoModelForQuestionAnswering)
