@@ -1,7 +1,9 @@
 """Quantization-aware training. These tests run in .venv-inc."""
 
+import re
 import socket
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -237,3 +239,12 @@ def test_a_generic_tokenizer_that_transformers_5_saved_is_read(tokenizer, tmp_pa
     tokenizer.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend", "pad_token": "[PAD]"}')
     assert load_checkpoint(make_model("bert"), tmp_path).tokenizer("a film").input_ids == tokenizer("a film").input_ids
+
+
+def test_the_manuals_code_runs(trained, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "qat.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    small = re.sub('"distilbert/.*"', "trained", code).replace('"sst2"', '"sample", timing_seconds=0.2')
+    exec(small, {"trained": trained})
+    assert recipes.Report.load("out").rows[-1].agreement > 0.9
