@@ -43,6 +43,7 @@ def for_checkpoints(_):
 
 def for_ci(_):
     main(["notebooks", "lessons"])
+    shutil.copy("reviews.csv", "held-out.csv")
     return {}
 
 

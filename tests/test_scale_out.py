@@ -1,9 +1,11 @@
 """Training in two processes on loopback, and after an interruption, gives what one unbroken process gives."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import launched
 import pytest
@@ -116,3 +118,26 @@ def test_training_goes_ahead_without_a_cache_folder(trained, tmp_path, monkeypat
     monkeypatch.setenv("RECIPES_PROGRESS", "1")
     launched.fine_tuning(trained, 48, tmp_path / "out")
     assert (tmp_path / "out" / "model.safetensors").exists() and "Set RECIPES_CACHE" in capsys.readouterr().err
+
+
+def test_training_goes_ahead_on_a_full_disk(trained, interrupt, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    monkeypatch.setenv("RECIPES_PROGRESS", "1")
+    saved = interrupt(1)
+    launched.fine_tuning(trained, 48)
+    assert not saved and "No room for a checkpoint" in capsys.readouterr().err
+
+
+def test_a_weight_that_is_a_view_is_kept_in_a_checkpoint(trained, interrupt, monkeypatch):
+    """transformers loads some fused projections so."""
+    run = resuming.run_trainer
+
+    def with_a_view(trainer, *rest):
+        weight = trainer.model.classifier.weight
+        weight.data = weight.data.repeat(2, 1)[: len(weight)]
+        return run(trainer, *rest)
+
+    monkeypatch.setattr(resuming, "run_trainer", with_a_view)
+    saved = interrupt(100)
+    launched.fine_tuning(trained, 48)
+    assert saved == [1, 3, 5]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import shutil
 import time
 from collections.abc import Iterable, Iterator
@@ -20,11 +21,12 @@ from torch import Tensor
 
 from recipes import __version__, machine, processes, progress
 from recipes.errors import InputError
+from recipes.models.checkpoint import TRANSFORMERS_5
 from recipes.training.running import run_trainer
 
 SECONDS = 300.0  # between checkpoints
 _WHOLE = "whole"  # an empty file, written once every process has saved its part
-_SETTINGS = ("learning_rate", "max_steps", "num_train_epochs", "train_batch_size", "world_size", "seed")
+_SETTINGS = ("learning_rate", "max_steps", "num_train_epochs", "train_batch_size", "world_size", "bf16", "seed")
 
 
 def digest(settings: Any, tensors: Iterable[Tensor], splits: Iterable[datasets.Dataset]) -> str:
@@ -41,6 +43,8 @@ def digest(settings: Any, tensors: Iterable[Tensor], splits: Iterable[datasets.D
 
 def run_resumably(trainer: transformers.Trainer, what: str, *settings: Any) -> Any:
     """``run_trainer``, from the last checkpoint of this run. ``settings`` are whatever else decides its result."""
+    if not TRANSFORMERS_5:  # its Trainer can't read its own random state back under today's torch
+        return run_trainer(trainer, what)
     with ExitStack() as stack:
         key = stack.enter_context(_claim(_key(trainer, settings))) if processes.is_main_process() else None
         trainer.add_callback(_SameOrder())
@@ -63,8 +67,9 @@ def _key(trainer: transformers.Trainer, settings: Any) -> str:
     models = [trainer.model, *([trainer.teacher] if hasattr(trainer, "teacher") else [])]
     described = [getattr(model, "config", type(model)) for model in models]
     arguments = [getattr(trainer.args, name) for name in _SETTINGS]
+    frozen = [name for name, parameter in trainer.model.named_parameters() if not parameter.requires_grad]
     tensors = (tensor for model in models for tensor in model.state_dict().values())
-    return digest([settings, described, arguments, torch.__version__], tensors, [trainer.train_dataset])
+    return digest([settings, described, arguments, frozen, torch.__version__], tensors, [trainer.train_dataset])
 
 
 @contextmanager
@@ -94,7 +99,7 @@ def _last_checkpoint(folder: Path) -> Path | None:
     if not found[0]:
         return None
     if processes.is_main_process():
-        progress.notice(f"Resuming from step {found[0]:,}.")
+        progress.notice(f"Resuming from step {found[0]:,}. To start again, delete {folder}.")
     return folder / f"checkpoint-{found[0]}"
 
 
@@ -125,14 +130,29 @@ class _Checkpoints(transformers.TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         waited = processes.mean(torch.tensor(time.monotonic() - self.saved, device=args.device))  # so that all agree
         # Not at an epoch's end: on resuming there, Trainer would undo what _SameOrder does.
-        control.should_save = state.global_step < state.max_steps and state.epoch % 1 > 0 and float(waited) >= SECONDS
+        due = state.global_step < state.max_steps and state.epoch % 1 > 0 and float(waited) >= SECONDS
+        control.should_save = due and self._has_room(kwargs["model"])
+
+    def _has_room(self, model: Any) -> bool:
+        needed = 4 * sum(parameter.nbytes for parameter in model.parameters())  # Adam's two moments, and some to spare
+        if processes.from_each(not processes.is_main_process() or shutil.disk_usage(_root()).free >= needed)[0]:
+            return True
+        if processes.is_main_process():
+            progress.notice(f"No room for a checkpoint in {_root()}. Free {needed / 1e9:.1f} GB, or set RECIPES_CACHE.")
+        self.saved = time.monotonic()
+        return False
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         processes.wait_for_all()
         if processes.is_main_process():
             new = self.folder / f"checkpoint-{state.global_step}"
             # Trainer saves an old model's weights under their old names, such as gamma, and skips those on resuming.
-            safetensors.torch.save_model(kwargs["model"], str(new / "model.safetensors"))
+            # The copies are for weights that are tied, or views of a larger tensor, which safetensors refuses.
+            weights = {k: v.to("cpu", copy=True).contiguous() for k, v in kwargs["model"].state_dict().items()}
+            safetensors.torch.save_file(weights, new / "model.safetensors", {"format": "pt"})
+            for path in new.iterdir():
+                with path.open("r+b") as file:
+                    os.fsync(file.fileno())
             (new / _WHOLE).touch()
             for old in set(self.folder.glob("checkpoint-*")) - {new}:
                 (old / _WHOLE).unlink(missing_ok=True)

@@ -53,7 +53,9 @@ def shared_arguments(folder: str, batch_size: int, **overrides: Any) -> transfor
             "ddp_broadcast_buffers": False,  # masks follow from the weights, which are the same everywhere
             "ddp_find_unused_parameters": True,  # such as movement's scores, once the masks are fixed
         }
-    return training_arguments(folder, per_device_train_batch_size=batch_size * count, **overrides)
+    arguments = training_arguments(folder, per_device_train_batch_size=batch_size * count, **overrides)
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # or Trainer would use DataParallel, whose copies lose a quantizer
+    return arguments
 
 
 def launched() -> transformers.TrainingArguments:

@@ -72,5 +72,6 @@ def distil_quantized(
             hidden_weight=hidden_weight,
         )
         trainer.quantizer, trainer.penalty = quantizer, penalty
-        run_resumably(trainer, "Distilling", quantizer, penalty, learning_rate, quantizer_rate, hidden_weight)
+        settings = quantizer, list(quantizer._by_name), penalty, learning_rate, quantizer_rate, hidden_weight
+        run_resumably(trainer, "Distilling", *settings)
     student.cpu().zero_grad()
