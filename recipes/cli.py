@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import signal
 import sys
 import warnings
@@ -15,6 +16,8 @@ from recipes.errors import AccuracyWarning, InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows redirects in a code page, which may lack a class's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     known, stray = _parser().parse_known_args(argv)
     if stray:
         return _fail(f"unrecognized arguments: {' '.join(stray)}. See `recipes {known.command} --help`.", 2)

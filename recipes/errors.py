@@ -31,6 +31,13 @@ def require_counts(**counts: int | None) -> None:
             raise InputError(f"{name}={value!r} is not a count; pass a whole number, 1 or more.")
 
 
+def require_flags(**flags: object) -> None:
+    """Refuse what would only pass for True, such as the text "false"."""
+    for name, value in flags.items():
+        if value not in (True, False, None):
+            raise InputError(f"{name}={repr(value)[:40]} is not True or False. Pass one of those.")
+
+
 def require_seed(seed: int) -> None:
     if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise InputError(f"seed={seed!r} is out of range; pass a whole number from 0 to {2**32 - 1}.")

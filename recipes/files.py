@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import shutil
 import signal
-import tempfile
 import threading
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -21,7 +21,7 @@ def require_writable(folder: Path) -> None:
         nearest = _nearest_existing(folder)
         if not nearest.is_dir():
             raise InputError(f"Can't write to {folder}: {nearest} is a file, not a folder. Choose another place.")
-        with tempfile.NamedTemporaryFile(dir=nearest):
+        with _scratch(nearest):
             pass
     except OSError as error:
         raise InputError(
@@ -32,13 +32,13 @@ def require_writable(folder: Path) -> None:
 @contextmanager
 def staging(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
     """An empty folder to write in. If the block succeeds its files move to ``folder``, and the ``stale`` ones go."""
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=_nearest_existing(folder)) as scratch:
-        staged = Path(scratch, "new")  # made by mkdir, so that it has the user's usual permissions
+    with _scratch(_nearest_existing(folder)) as scratch:
+        staged = scratch / "new"
         staged.mkdir()
         yield staged
         with _uninterrupted():
             if folder.exists():
-                _swap(staged, folder, set(stale), Path(scratch))
+                _swap(staged, folder, set(stale), scratch)
             else:
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 staged.rename(folder)
@@ -47,6 +47,17 @@ def staging(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
 def remove_leftovers(folder: Path) -> None:
     """Remove what a killed process was staging here. Only for a caller that knows no other is writing."""
     for scratch in folder.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    """Not ``tempfile``'s: on Windows, what is made in those stays private, and a refusal is retried without end."""
+    scratch = parent / f"{_SCRATCH}{uuid.uuid4().hex[:8]}"
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -5,21 +5,31 @@ from __future__ import annotations
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 import joblib
 import platformdirs
+import psutil
 import torch
 
 _INT8_AND_BF16 = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16", "dot", "i8mm", "bf16")
+_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def usable_cores() -> int:
     """Physical cores that this process may use, after its affinity mask and any container quota."""
     return int(joblib.cpu_count(only_physical_cores=True))
+
+
+def free_memory() -> int:
+    """Bytes that this process may still take, within a container's limit."""
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # not Linux, or no limit
+        free = min(free, int(_MEMORY_LIMIT.read_bytes()) - psutil.Process().memory_info().rss)
+    return max(free, 0)
 
 
 def cpu_features() -> list[str]:
@@ -50,7 +60,7 @@ def _version(library: str) -> str:
 
 def cache_folder() -> Path:
     """Where work in progress is kept: ``RECIPES_CACHE``, or the user's cache folder."""
-    return Path(os.environ.get("RECIPES_CACHE") or platformdirs.user_cache_dir("compression-recipes"))
+    return Path(os.environ.get("RECIPES_CACHE") or platformdirs.user_cache_dir("compression-recipes")).expanduser()
 
 
 @contextmanager

@@ -52,6 +52,12 @@ def test_a_folder_gives_both_splits_and_is_no_glue_task(tmp_path, monkeypatch):
         load_data("./cola")
 
 
+def test_a_split_is_named_by_a_whole_word_if_it_has_one(tmp_path):
+    for name in ("Constraint_Train.csv", "Constraint_Val.csv"):
+        (tmp_path / name).write_text(f"text,label\n{name},1\n")
+    assert [rows[0]["text"] for rows in load_data(tmp_path).values()] == ["Constraint_Train.csv", "Constraint_Val.csv"]
+
+
 def test_a_saved_data_set_is_read_and_left_as_it_was(tmp_path, sample):
     sample.save_to_disk(tmp_path / "saved")
     before = sorted(tmp_path.rglob("*"))

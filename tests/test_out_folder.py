@@ -61,7 +61,7 @@ def test_an_out_that_cant_be_written_is_refused_before_the_model_is_loaded(tmp_p
 
 
 def test_a_folder_without_permission_is_refused(out, monkeypatch):
-    monkeypatch.setattr(files.tempfile, "NamedTemporaryFile", failing_with(PermissionError(errno.EACCES, "Denied")))
+    monkeypatch.setattr(files.Path, "mkdir", failing_with(PermissionError(errno.EACCES, "Denied")))
     with pytest.raises(InputError, match=r"Can't write to .*\(Denied\)"):
         recipes.compress("never/loaded", "sample", out=out)
 

@@ -64,10 +64,10 @@ def read_folder(folder: Path, task: GlueTask, name: str) -> datasets.DatasetDict
 def read_hub(task: GlueTask, name: str) -> datasets.DatasetDict:
     """Download the task through ``datasets``, and give it our column and split names."""
     found = datasets.load_dataset(HUB_REPOSITORY, name.removesuffix("-mm"))
-    splits = {"train": found["train"], "validation": found["validation" + task.dev_suffix]}
+    splits = {"train": found["train"][:], "validation": found["validation" + task.dev_suffix][:]}
     columns = [*(task.hub_texts or task.texts), "label"]
     return datasets.DatasetDict(
-        {split: _dataset([rows[:][column] for column in columns], task, name) for split, rows in splits.items()}
+        {split: _dataset([rows[column] for column in columns], task, name) for split, rows in splits.items()}
     )
 
 

@@ -160,7 +160,7 @@ def _public(
     site: str,
 ) -> datasets.DatasetDict:
     """A public data set: from its folder under ``RECIPES_DATA``, or else from its repository on the hub."""
-    root = os.environ.get("RECIPES_DATA")
+    root = os.path.expanduser(os.environ.get("RECIPES_DATA", ""))
     if root and Path(root, folder).is_dir():
         with waiting(f"Reading {name}"):
             return read_folder(Path(root, folder))
@@ -210,7 +210,8 @@ def _local(path: Path, options: readers.FileOptions, asked: dict[str, Any]) -> d
         return _tables(saved if isinstance(saved, dict) else {"train": saved})
     files: dict[str, list[Path]] = {}
     for file in sorted(path.glob("[!.~]*")):
-        found = re.search(r"train|(?<![a-z])(validation|valid|val|dev|test)(?=(ing|set)?(?![a-z]))", file.name.lower())
+        word = r"(?<![a-z])(train|validation|valid|val|dev|test)(?=(ing|set)?(?![a-z]))"
+        found = re.search(word, file.name.lower()) or re.search("train", file.name.lower())  # as in "mytrain.csv"
         if found and readers.suffix(file) in readers.SUFFIXES:
             files.setdefault(found[0], []).append(file)
     if not files:

@@ -51,9 +51,9 @@ def plan_budget(
     """Size both sets of rows to the time left. Held-out rows come first, since they decide the verdict."""
     probe = sample_rows(held_out, 16)
     original(probe[:1])  # the first call pays for one-off set-up
-    before = time.monotonic()
+    before = time.perf_counter()  # on Windows, monotonic() may not tick in this time
     original.predict(probe)
-    row_seconds = (time.monotonic() - before) / len(probe) * _passes(original, held_out, probe, batch_size)
+    row_seconds = (time.perf_counter() - before) / len(probe) * _passes(original, held_out, probe, batch_size)
     # The shortest timing runs one batch twice, for latency and again for throughput.
     timing = (
         _FIXED

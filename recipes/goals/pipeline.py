@@ -115,7 +115,7 @@ def compress(
             raise InputError(f"max_mb is for the goal size, and this is {goal}. Pass goal='size', or leave it out.")
     require_seed(seed)
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
-    out, deadline = Path(out), started + 60 * minutes
+    out, deadline = Path(out).expanduser(), started + 60 * minutes
     output.require_room(out, others={"speed": [output.PRUNED], "size": [output.SMALL]}.get(goal, []))
     output.require_apart(out, model_file(model))
     columns = {"text": text, "text_pair": text_pair, "label": label}
@@ -148,7 +148,7 @@ def compress(
     checkpoint = _as_served(checkpoint, found)
     settings = {"goal": goal, "length": original.max_length, "batch": [batch_size, batch_invariant], "seed": seed}
     if goal != "int8":
-        settings |= {"promise": [max_drop, max_mb, found.metrics[0]], "threads": original.backend.threads}
+        settings |= {"promise": [max_drop, max_mb, threshold, found.metrics[0]], "threads": original.backend.threads}
     key = fingerprint(checkpoint, [tuning if goal == "int8" else pool, wanted], settings | {"task": found.name})
 
     with open_workspace(key, out) as workspace, machine.torch_threads(original.backend.threads):

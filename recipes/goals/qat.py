@@ -54,7 +54,7 @@ def train_quantized(
     require_counts(max_length=max_length)
     require_positive(timing_seconds=timing_seconds)
     require_seed(seed)
-    out = Path(out)
+    out = Path(out).expanduser()
     train, held_out, how = held_out_split(load_data(data), None if eval_data is None else load_data(eval_data), seed)
     train = inc.take_rows(train, train_rows, "train_rows", seed)
     rows = inc.take_rows(held_out, eval_rows, "eval_rows", seed)

@@ -9,9 +9,9 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
+from recipes import machine
 from recipes.models.shapes import Shape, head_size, require_encoder, shape_of
 from recipes.prune.structured import Latency, Ranking, Survey, allocate, rank_sublayers, refit, survey
 from recipes.prune.structured.directions import lenses
@@ -38,15 +38,15 @@ class School:
         self.model, self.texts, self.batches = model, texts, Corpus(texts, encoder, special, seed).batches()
         with torch.no_grad(), packed.quick_precision():
             packed.forward(encoder, batch := next(self.batches))
-            before = time.monotonic()
+            before = time.perf_counter()
             packed.forward(encoder, batch)
-        self.one_pass = one_pass = time.monotonic() - before
+        self.one_pass = one_pass = time.perf_counter() - before
         self.surveyed = int(np.clip(_SURVEY_SHARE * seconds / (_SURVEY_PASSES * one_pass), 2, MOST_SURVEYED))
         self.overhead = one_pass * (_SURVEY_PASSES * self.surveyed + _RANKING_PASSES) + 4  # a guess, in seconds
 
     @cached_property
     def teacher(self) -> Teacher:
-        memory = min(MOST_MEMORY, psutil.virtual_memory().available / 4)
+        memory = min(MOST_MEMORY, machine.free_memory() / 4)
         objective = Objective.of(self.model, self._original.outputs)
         teacher = Teacher(self.model, self.batches, lenses(self._original), objective, memory)
         for _ in range(self.surveyed):

@@ -113,9 +113,6 @@ class Shrinking:
         scales = calibrated_scales(model, self.judge.original, self.judge.rows)
         rounded: Callable[[float], Any] | None = None
         cost, mending = self.judging, _MENDING * self.whole if school else 0
-        for other in self.trials.of("pruned", "taught"):
-            if other is not student:
-                self.trials.file(other.number).unlink(missing_ok=True)
         while (coarseness := self._next_coarseness(model, cost)) is not None:
             tried = len(self.trials.of("rounded"))
             needed = 1.2 * cost + mending * (tried > 2 and self.best is not None)
@@ -134,6 +131,9 @@ class Shrinking:
                 note_scales(small := rounded(coarseness), scales)
             trial = self._record("rounded", small, student.share if student else 1.0, coarseness)
             cost = time.monotonic() - started + (self.judging if trial.strain is None else 0)
+        for other in self.trials.of("pruned", "taught"):  # not sooner: a resumed run may yet teach one
+            if other is not student:
+                self.trials.file(other.number).unlink(missing_ok=True)
 
     def _next_coarseness(self, model: Any, cost: float) -> float | None:
         """``cost`` is the seconds that a trial takes. With nothing to deliver, a last one must not be a bet."""

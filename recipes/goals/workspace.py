@@ -45,7 +45,7 @@ class Workspace:
 def open_workspace(key: str, out: Path) -> Iterator[Workspace]:
     """Hold the lock on ``out`` and a folder for this key. The folder outlives an exception, without its draft."""
     root = machine.cache_folder() / "work"
-    place = hashlib.sha256(str(out.resolve()).encode()).hexdigest()[:16]
+    place = hashlib.sha256(bytes(out.resolve())).hexdigest()[:16]
     workspace = Workspace(root / f"{place}-{key}")
     lock = filelock.FileLock(root / f"{place}.lock")
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import datasets
@@ -45,11 +46,11 @@ def say_early(original: Predictor, rows: datasets.Dataset, max_drop: float | Non
 def too_few(task: Task, rows: datasets.Dataset, max_drop: float | None) -> list[str]:
     """The rule of three: no change in n rows only shows a rate under 3 / n."""
     count = len(set(rows.select_columns("text")[:]["text"])) if task.by_query else len(rows)
-    if not max_drop or count * max_drop >= 3:
+    if not max_drop or count >= (needed := math.ceil(3 / max_drop - 1e-9)):
         return []
     return [
         f"{count:,} {'queries' if task.by_query else 'rows'} are too few to rule out a drop of {max_drop:g}, even if "
-        f"no prediction changes. Use at least {round(3 / max_drop):,}."
+        f"no prediction changes. Use at least {needed:,}."
     ]
 
 

@@ -14,7 +14,7 @@ import datasets
 from recipes.data import Data
 from recipes.data.columns import Column
 from recipes.data.loading import load_alike
-from recipes.errors import InputError, require_counts, require_seed
+from recipes.errors import InputError, require_counts, require_seed, require_flags
 from recipes.measure.advice import say_early
 from recipes.measure.comparison import compare
 from recipes.measure.findings import as_requested, check_requests
@@ -66,6 +66,7 @@ def evaluate(
     check_max_drop(max_drop)
     check_requests(threshold, show_changed)
     require_seed(seed)
+    require_flags(trust_code=trust_code)
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
     if show_changed and baseline is None:
         raise InputError("show_changed lists the rows on which two models differ. Pass a baseline too.")

@@ -93,7 +93,7 @@ class Report:
         return {"format": FORMAT, **asdict(self)}
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2) + "\n"
+        return json.dumps(self.to_dict(), indent=2, default=lambda numpy_scalar: numpy_scalar.item()) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON to this file, or as ``report.json`` in this folder."""
@@ -119,7 +119,8 @@ class Report:
 
 
 def _file(path: str | os.PathLike[str]) -> Path:
-    return Path(path, "report.json") if Path(path).is_dir() else Path(path)
+    path = Path(path).expanduser()
+    return path / "report.json" if path.is_dir() else path
 
 
 def _build(kind: Any, saved: dict[str, Any]) -> Any:

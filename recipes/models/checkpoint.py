@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from recipes.errors import InputError
+from recipes.errors import InputError, require_flags
 from recipes.models import adapters, heads, sentence
 from recipes.models.heads import answers_questions, require_classifier, saved_to_answer
 from recipes.models.sources import (
@@ -75,6 +75,7 @@ def load_checkpoint(
     checkpoint that lacks trained weights is refused. An adapter is merged into ``base_model``, by default the one
     that it names. No code in a checkpoint is run without ``trust_code``.
     """
+    require_flags(trust_code=trust_code)
     task = heads.task_name(task)
     if isinstance(model, str | os.PathLike):
         return _from_files(os.path.expanduser(model), tokenizer, new_head, task, base_model, trust_code)

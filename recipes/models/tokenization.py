@@ -21,7 +21,7 @@ _FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", 
 def load_tokenizer(source: Any, trust_code: bool = False) -> Any:
     """Our own copy of a tokenizer, since calling one changes its truncation settings."""
     if isinstance(source, str | os.PathLike):
-        with loading(os.fspath(source), "tokenizer"):
+        with loading(source := os.path.expanduser(source), "tokenizer"):
             try:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_code)
             except ValueError as error:

@@ -62,7 +62,7 @@ def prune_model(
     require_positive(learning_rate=learning_rate)
     require_seed(seed)
     if out is not None:
-        require_empty(Path(out))
+        require_empty(Path(out).expanduser())
     splits = load_data(data)
     if "train" not in splits:
         raise InputError("Pruning learns from a 'train' split, and the data has none. Pass the rows to learn from.")
@@ -98,7 +98,7 @@ def prune_model(
         raise InputError(f"Pruning ended in weights that are not finite. Check {dense.name}, or lower learning_rate.")
     pruned = Checkpoint(f"{dense.name}, pruned to {density * 100:g}%", for_inference(student), dense.tokenizer)
     if out is not None:
-        save_checkpoint(pruned, Path(out))
+        save_checkpoint(pruned, Path(out).expanduser())
     return pruned
 
 

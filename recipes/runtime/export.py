@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from recipes import files, progress
-from recipes.errors import AccuracyWarning, InputError, first_line
+from recipes.errors import AccuracyWarning, InputError, first_line, require_flags
 from recipes.models import Checkpoint, find_encoder, for_inference, head_of, input_names, load_checkpoint
 from recipes.models.checkpoint import load_tokenizer, plain_model, quiet_transformers, token_limit
 from recipes.models.heads import EMBEDDING, task_name
@@ -65,6 +65,7 @@ def export_onnx(
     ``batch_invariant`` makes an int8 result independent of the other texts in its batch, at some cost in speed. It
     is the default for an embedder.
     """
+    require_flags(int8=int8)
     if is_loaded_wrapper(model):
         model = load_checkpoint(model, tokenizer)
     if isinstance(model, Checkpoint):
@@ -78,9 +79,9 @@ def export_onnx(
     batch_invariant = head_of(model) == EMBEDDING if batch_invariant is None else batch_invariant
     for note in notes:
         progress.notice(note)
-    if Path(path).is_dir():
-        raise InputError(f"{path} is a folder. Pass a file name, such as {Path(path, 'model.onnx')}.")
-    files.require_writable(Path(path).parent)
+    if (path := Path(path).expanduser()).is_dir():
+        raise InputError(f"{path} is a folder. Pass a file name, such as {path / 'model.onnx'}.")
+    files.require_writable(path.parent)
     kept = quantized_weights(model)
     exporter = Exporter(with_float_layers(model), None if tokenizer is None else load_tokenizer(tokenizer))
     plan = round_weights(exporter.model, input_scales=noted_scales(exporter.model)) if int8 else Int8Plan()
@@ -113,7 +114,7 @@ class Exporter:
         if not all(np.isfinite(value).all() for value in self._expected[0].values()):
             raise InputError("The model's own outputs are NaN or infinite. Use a checkpoint from before it diverged.")
         failures = []
-        with progress.waiting("Checking the graph"), tempfile.TemporaryDirectory() as folder:
+        with progress.waiting("Checking the graph"), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             for writer, prepare in self._ways():
                 try:
                     self.writer, self._fill = writer, prepare()

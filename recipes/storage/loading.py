@@ -37,7 +37,7 @@ class TensorInfo:
 def describe(path: str | os.PathLike[str]) -> list[TensorInfo]:
     """Where a file's bytes go. No tensor is decoded. ``pandas.DataFrame`` takes the result."""
     rows, seen = [], set()
-    with _opened(Path(path)) as contents:
+    with _opened(Path(path).expanduser()) as contents:
         for name, tensor in contents.tensors.items():
             form, size = ("tied", 0) if tensor in seen else (tensor.form, tensor.size)
             rows.append(TensorInfo(name, form, tensor.stored, tensor.shape, size))
@@ -56,7 +56,7 @@ def load(
     into = into.model if isinstance(into, Checkpoint) else into
     if not isinstance(into, nn.Module | None):
         raise InputError(f"into is a {type(into).__name__}. Pass a torch module like the one that was saved.")
-    path = Path(path)
+    path = Path(path).expanduser()
     with _opened(path) as contents, progress.waiting("Loading"):
         model = _empty_model(contents, into)
         slots = find_slots(model)

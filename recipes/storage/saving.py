@@ -54,7 +54,7 @@ def save(
     model = model.model if isinstance(model, Checkpoint) else model
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}. Pass a loaded transformers model or any torch module.")
-    path = Path(path)
+    path = Path(path).expanduser()
     if int8 not in (True, False):
         raise InputError(f"int8={int8!r} is not True or False. Name the other arguments, as in codec='csr'.")
     if codec not in forms.CODECS:

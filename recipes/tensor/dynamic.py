@@ -50,7 +50,7 @@ def int8_linear(weight: QuantizedTensor, bias: torch.Tensor | None) -> nn.Module
 def quantized_weights(model: nn.Module) -> dict[str, QuantizedTensor]:
     """The integers that a model computes with, or that its float weights were loaded from, by parameter name."""
     with _no_deprecation_warnings():
-        weights = {f"{name}.weight": layer.weight() for name, layer in _dynamic_layers(model)}
+        weights = {f"{name}.weight".removeprefix("."): layer.weight() for name, layer in _dynamic_layers(model)}
         found = {name: _record(weight) for name, weight in weights.items() if weight.is_quantized}
     with as_evaluated(model):
         for name, _ in model.named_parameters():

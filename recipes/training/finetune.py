@@ -51,7 +51,7 @@ def fine_tune(
     require_counts(batch_size=batch_size, train_rows=train_rows, max_length=max_length)
     require_positive(epochs=epochs, learning_rate=learning_rate)
     if out is not None:
-        require_empty(Path(out))
+        require_empty(Path(out).expanduser())
     splits = load_data(data)
     if "train" not in splits or "label" not in splits["train"].features:
         raise InputError("Fine-tuning needs a 'train' split with labels. Name their column with load_data(label=...).")
@@ -76,7 +76,7 @@ def fine_tune(
         )
         tuned = Checkpoint(f"{start.name}, fine-tuned", run_resumably(trainer, "Fine-tuning"), start.tokenizer)
     if out is not None:
-        save_checkpoint(tuned, Path(out))
+        save_checkpoint(tuned, Path(out).expanduser())
     return tuned
 
 

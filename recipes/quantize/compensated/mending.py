@@ -27,7 +27,7 @@ def mend(model: Any, teacher: Teacher, seconds: float, per_octave: int = 16) -> 
     """
     codes = {m: found for m in model.modules() if type(m) is nn.Linear and (found := recall(m, "weight"))}
     gains = {layer: nn.Parameter(torch.zeros(layer.out_features)) for layer in codes}
-    free = [p for p in model.parameters() if p.numel() and (p.ndim == 1 or len(p) < FEWEST_ROWS)]
+    free = [p for p in model.parameters() if p.numel() and (p.ndim <= 1 or len(p) < FEWEST_ROWS)]
     model.requires_grad_(False)
     for parameter in free:
         parameter.requires_grad_(True)

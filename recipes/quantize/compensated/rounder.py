@@ -89,7 +89,7 @@ def assign(module: Any, codes: QuantizedTensor | LowRank) -> None:
 def halve(model: Any) -> None:
     """Round what has no codes to values that float16 holds, which ``recipes.save`` stores in half the bytes."""
     for parameter in model.parameters():
-        if (parameter.ndim == 1 or len(parameter) < FEWEST_ROWS) and parameter.half().isfinite().all():
+        if (parameter.ndim <= 1 or len(parameter) < FEWEST_ROWS) and parameter.half().isfinite().all():
             parameter.detach().copy_(parameter.half())
 
 
