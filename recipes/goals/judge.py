@@ -17,8 +17,8 @@ import datasets
 import numpy as np
 
 from recipes.errors import InputError
-from recipes.measure import Predictor
-from recipes.measure.quality import paired_interval
+from recipes.measure import Predictor, Row
+from recipes.measure.quality import paired_interval, verdict
 from recipes.measure.timing import time_predictors
 
 MEMORISED_ERROR = 0.04  # assumed where the tuning rows show none; low, since fewer answers change on those, too
@@ -81,3 +81,9 @@ class Judge:
         texts = original.task.texts(self.rows)
         feeds = [original.encode(texts[batch]) for batch in original.batches(texts, self.batch_size)[:count]]
         return [{name: ids[: max(1, _FED_TOKENS // ids.shape[1])] for name, ids in feed.items()} for feed in feeds]
+
+
+def plain_loss(row: Row, max_drop: float) -> float | None:
+    """What a scored model lost, if its verdict is ``missed``."""
+    assert row.change is not None and row.interval is not None
+    return -row.change if verdict(row.change, row.interval, max_drop) == "missed" else None

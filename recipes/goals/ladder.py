@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from recipes import files
+from recipes.goals import journal
 
 MOST_RUNGS = 16
 FIRST_SHARE = 0.4  # of the original's time
@@ -46,23 +44,18 @@ class Ladder:
 
     @classmethod
     def open(cls, path: Path) -> Ladder:
-        with suppress(OSError, ValueError, TypeError):
-            return cls(path, [Rung(**rung) for rung in json.loads(path.read_bytes())])
-        return cls(path)
+        return cls(path, journal.read(path, Rung))
 
     def add(self, rung: Rung) -> None:
         self.rungs.append(rung)
-        with files.staging(self.path.parent) as staged:
-            (staged / self.path.name).write_text(json.dumps([asdict(each) for each in self.rungs]), encoding="utf-8")
+        journal.write(self.path, self.rungs)
 
     @property
     def seconds(self) -> float:
         return sum(rung.seconds for rung in self.rungs)
 
     def table(self, chosen: Rung | None = None) -> tuple[dict[str, Any], ...]:
-        """For the report."""
-        shown = ("width", "heads", "units", "speed", "strain", "seconds")
-        return tuple({name: getattr(rung, name) for name in shown} | {"chosen": rung is chosen} for rung in self.rungs)
+        return journal.table(self.rungs, ("width", "heads", "units", "speed", "strain", "seconds"), chosen)
 
     @property
     def best(self) -> Rung | None:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import datasets
 import numpy as np
 
+from recipes import progress
 from recipes.data import sample_queries, sample_rows
+from recipes.goals.workspace import Workspace
 from recipes.measure import Predictor
 from recipes.tasks import WindowedTask
 
@@ -22,6 +24,16 @@ def usable(original: Predictor, rows: datasets.Dataset, seed: int) -> datasets.D
     most = np.inf if isinstance(task, WindowedTask) else original.max_length
     words = np.mean([min(len(each), most) for each in _words(sample_rows(rows, 256, seed))])
     return (sample_queries if task.by_query else sample_rows)(rows, int(MOST_TOKENS / (words + 2)) + 1, seed)
+
+
+def for_judging(
+    original: Predictor, pool: datasets.Dataset, workspace: Workspace, affordable: int, seed: int
+) -> tuple[int, datasets.Dataset, list[np.ndarray]]:
+    """How many tuning rows to ask for, which a resumed run keeps, and what ``divide`` then gives."""
+    most = len(original.task.sample(pool, 32 * original.task.tuning_rows, seed)) // 4
+    count = int(workspace.remember("judged-rows", lambda: min(most, affordable)))
+    with progress.waiting("Reading the training text"):
+        return (count, *divide(original, pool, count, seed)) if count else (0, pool, [])
 
 
 def divide(

@@ -15,14 +15,13 @@ from recipes.errors import InputError, first_line
 from recipes.goals import material, output
 from recipes.goals.budget import Budget
 from recipes.goals.int8 import Outcome, calibrated_scales
-from recipes.goals.judge import Judge
+from recipes.goals.judge import Judge, plain_loss
 from recipes.goals.school import School
 from recipes.goals.shrinking import COARSENESS, Shrinking
 from recipes.goals.speed import FEWEST_ROWS
 from recipes.goals.trials import Trial, Trials
 from recipes.goals.workspace import Workspace
 from recipes.measure import Predictor, score
-from recipes.measure.quality import verdict
 from recipes.models import find_encoder
 from recipes.quantize.compensated import round_plainly
 from recipes.runtime.hints import note_scales
@@ -83,10 +82,7 @@ class Search:
         whole -= _SECONDS_PER_MILLION_WEIGHTS * _weights(self.model) / 1e6
         end, (usual, most) = time.monotonic() + whole, (int(share * whole / row_seconds) for share in _TUNING_SHARES)
         affordable = max(4 * FEWEST_ROWS, usual, min(most, ENOUGH_ROWS))
-        rows = len(task.sample(pool, 32 * task.tuning_rows, self.seed))
-        count = int(self.workspace.remember("judged-rows", lambda: min(rows // 4, affordable)))
-        with progress.waiting("Reading the training text"):
-            tuning, texts = material.divide(self.original, pool, count, self.seed) if count else (pool, [])
+        count, tuning, texts = material.for_judging(self.original, pool, self.workspace, affordable, self.seed)
         trials, school = Trials.open(self.workspace.folder / "trials.json"), None
         note = f"Only the BERT, DistilBERT and RoBERTa families can be pruned and compensated, {PLAINLY}."
         if count < FEWEST_ROWS or not texts:
@@ -157,8 +153,7 @@ class Search:
         variants = {"original": self.original, "size": self.original.using(model)}
         outputs = {"original": self.reference, "size": variants["size"].predict(self.held_out)}
         row = score(variants, self.held_out, outputs=outputs)[-1]
-        assert row.change is not None and row.interval is not None
-        return outputs["size"], -row.change if verdict(row.change, row.interval, self.max_drop) == "missed" else None
+        return outputs["size"], plain_loss(row, self.max_drop)
 
 
 def _weights(model: Any) -> int:

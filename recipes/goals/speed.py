@@ -16,12 +16,11 @@ from recipes import progress, storage
 from recipes.goals import material, output
 from recipes.goals.budget import Budget
 from recipes.goals.int8 import Outcome, calibrated
-from recipes.goals.judge import Judge
+from recipes.goals.judge import Judge, plain_loss
 from recipes.goals.ladder import Ladder, Rung
 from recipes.goals.school import School
 from recipes.goals.workspace import Workspace
 from recipes.measure import Predictor, score, time_predictors
-from recipes.measure.quality import verdict
 from recipes.models import find_encoder
 from recipes.models.shapes import require_encoder, shape_of
 from recipes.prune.structured import Latency, measure_latency
@@ -59,10 +58,7 @@ class Search:
         whole = budget.left_to_search() + len(self.held_out) * (budget.row_seconds - 2 * int8_seconds)
         end = time.monotonic() + whole - ladder.seconds
         affordable = max(4 * FEWEST_ROWS, int(2 * _TUNING_SHARE * whole / budget.row_seconds))
-        size = len(task.sample(pool, 32 * task.tuning_rows, self.seed))
-        count = int(self.workspace.remember("judged-rows", lambda: min(size // 4, affordable)))
-        with progress.waiting("Reading the training text"):
-            tuning, texts = material.divide(self.original, pool, count, self.seed) if count else (pool, [])
+        count, tuning, texts = material.for_judging(self.original, pool, self.workspace, affordable, self.seed)
         if count < FEWEST_ROWS or not texts:
             needs = f"Pruning needs {4 * FEWEST_ROWS} different {'queries' if task.by_query else 'rows'}"
             return self._unpruned(f"{needs} besides the held-out ones, {UNPRUNED}. Pass more; they need no labels.")
@@ -101,8 +97,7 @@ class Search:
         """The one use of the held-out rows: a model that plainly breaks the promise is not delivered."""
         variants = {"original": self.original, "speed": self.original.using(self._file(rung, ".onnx"))}
         row = score(variants, self.held_out, batch_size=self.batch_size, outputs={"original": self.reference})[-1]
-        assert row.change is not None and row.interval is not None
-        return -row.change if verdict(row.change, row.interval, self.max_drop) == "missed" else None
+        return plain_loss(row, self.max_drop)
 
     def _install(self, rung: Rung) -> Any:
         student: Any = storage.load(self._file(rung, ".h5"))

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from recipes import files
+from recipes.goals import journal
 
 STAGES = ("pruned", "taught", "rounded", "mended")
 _LARGEST_STEP = 2.5
@@ -35,14 +33,11 @@ class Trials:
 
     @classmethod
     def open(cls, path: Path) -> Trials:
-        with suppress(OSError, ValueError, TypeError):
-            return cls(path, [Trial(**trial) for trial in json.loads(path.read_bytes())])
-        return cls(path)
+        return cls(path, journal.read(path, Trial))
 
     def add(self, trial: Trial) -> None:
         self.done.append(trial)
-        with files.staging(self.path.parent) as staged:
-            (staged / self.path.name).write_text(json.dumps([asdict(each) for each in self.done]), encoding="utf-8")
+        journal.write(self.path, self.done)
 
     @property
     def seconds(self) -> float:
@@ -59,9 +54,7 @@ class Trials:
         return self.path.with_name(f"{self.path.stem}-{number}.h5")
 
     def table(self, chosen: Trial | None = None) -> tuple[dict[str, Any], ...]:
-        """For the report."""
-        shown = ("stage", "share", "coarseness", "bytes", "strain", "seconds")
-        return tuple({name: getattr(each, name) for name in shown} | {"chosen": each is chosen} for each in self.done)
+        return journal.table(self.done, ("stage", "share", "coarseness", "bytes", "strain", "seconds"), chosen)
 
 
 def next_point(

@@ -14,7 +14,7 @@ import datasets
 from recipes.data import Data
 from recipes.data.columns import Column
 from recipes.data.loading import load_alike
-from recipes.errors import InputError, require_counts, require_seed, require_flags
+from recipes.errors import InputError, require_counts, require_flags, require_seed
 from recipes.measure.advice import say_early
 from recipes.measure.comparison import compare
 from recipes.measure.findings import as_requested, check_requests

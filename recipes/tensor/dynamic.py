@@ -19,11 +19,15 @@ from recipes.tensor.quantized import QuantizedTensor
 from recipes.tensor.remembered import CODES, as_evaluated, recall
 
 
+def engines() -> list[str]:
+    """The quantized engines that this build of PyTorch can run on this CPU."""
+    unusable = ("none",) if platform.machine().lower() in ("x86_64", "amd64") else ("none", "x86", "fbgemm")
+    return sorted(set(torch.backends.quantized.supported_engines).difference(unusable))
+
+
 def choose_engine() -> str:
     """Select a quantized engine that this CPU can run, unless one is selected already. The setting is process-wide."""
-    x86 = platform.machine().lower() in ("x86_64", "amd64")
-    preferred = ("x86", "fbgemm", "onednn", "qnnpack") if x86 else ("qnnpack", "onednn")
-    usable = [engine for engine in preferred if engine in torch.backends.quantized.supported_engines]
+    usable = [engine for engine in ("x86", "fbgemm", "qnnpack", "onednn") if engine in engines()]
     if not usable:
         raise InputError("This build of PyTorch has no int8 engine for this CPU. Use recipes.export_onnx instead.")
     if torch.backends.quantized.engine not in usable:

@@ -5,7 +5,6 @@ With ``dynamic``, this is all that touches ``torch.ao``.
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from torch.ao.nn.quantized import dynamic
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from recipes.errors import InputError, first_line, unknown
-from recipes.tensor.dynamic import _no_deprecation_warnings, choose_engine
+from recipes.tensor.dynamic import _no_deprecation_warnings, choose_engine, engines
 
 _PRODUCTS = {getattr(nn, n): getattr(dynamic, n) for n in ("Linear", "LSTM", "GRU", "LSTMCell", "GRUCell", "RNNCell")}
 _TABLES = {nn.Embedding: quantized.Embedding, nn.EmbeddingBag: quantized.EmbeddingBag}
@@ -36,12 +35,6 @@ class PlainState:
     tensors: dict[str, Tensor]  # those layers' weights are int8, uint8 or float16
     scales: dict[str, Tensor]  # for each integer weight: one, or one a row
     zero_points: dict[str, Tensor]
-
-
-def engines() -> list[str]:
-    """The quantized engines that this build of PyTorch can run on this CPU."""
-    unusable = ("none",) if platform.machine().lower() in ("x86_64", "amd64") else ("none", "x86", "fbgemm")
-    return sorted(set(torch.backends.quantized.supported_engines).difference(unusable))
 
 
 def check_settings(spec: Any, dtype: Any, backend: str | None) -> None:

@@ -80,7 +80,7 @@ def _base_terms(width: int, layers: int) -> np.ndarray:
 def _sublayer_terms(attention: bool, first_only: bool, width: int, size: int) -> np.ndarray:
     terms = np.zeros(13)
     if first_only:
-        at, values = (9, [size > 0, size * width]) if attention else (11, [size > 0, size * width])
+        at, values = 9 if attention else 11, [size > 0, size * width]
     else:
         at, values = 3 if attention else 6, [(size > 0) * (width + 256), size, size * width]
     terms[at : at + len(values)] = values
