@@ -258,6 +258,13 @@ def test_a_lesson_starts_with_an_install_line_and_links_to_the_next(notebook):
     assert f"]({LESSONS[(LESSONS.index(notebook) + 1) % len(LESSONS)].name})" in cells[-2].source
 
 
+def test_lesson_03_as_a_lone_file_installs_what_its_environment_has():
+    listed = (FOLDER.parent / "requirements-inc.in").read_text(encoding="utf-8")
+    wanted = set(re.findall(r"^(?!#|torch=|hypothesis|pytest|ipykernel)\S+", listed, re.MULTILINE))
+    first = code_cells(FOLDER / "03_quantization_aware_training.ipynb")[0].source
+    assert set("".join(re.findall(r'^# +"(.*)"$', first, re.MULTILINE)).split()) == wanted
+
+
 @pytest.mark.slow
 @each(LESSONS)
 def test_the_closing_cell_runs_alone_in_a_fresh_kernel(notebook, tmp_path):
