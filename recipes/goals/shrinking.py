@@ -24,7 +24,7 @@ from recipes.training.packed import Batch
 MOST_CUTS, MOST_ROUNDINGS, MOST_MEASURED = 3, 7, 48  # the last is in batches
 FIRST_SHARE, SHARES = 0.5, (0.08, 0.85)  # of the weights in the original's layers
 FIRST_COARSENESS, FIRST_PLAIN, COARSENESS = 1.5, 0.25, (1 / 32, 64.0)
-PRUNING_STRAIN, TAUGHT_STRAIN = 0.5, 0.6  # what pruning may use of the loss allowed; the rest is for rounding
+PRUNING_STRAIN, TAUGHT_STRAIN = 0.3, 0.35  # what pruning may use of the loss allowed; the rest is for rounding
 BITS_A_KEPT_WEIGHT = 2.0  # of the whole file: under max_mb, fewer weights do better than fewer bits than this
 # Shares of all the time: for pruning, for measuring, for mending, and the least that teaching leaves.
 _PRUNING, _MEASURING, _MENDING, _AFTER_TEACHING = 0.2, 0.04, 0.1, 0.42
@@ -161,7 +161,7 @@ class Shrinking:
             if not self.limit and self._load(trial) <= 1.3 and (not best or (trial.bytes or 0) < (best.bytes or 0))
         ]
         parent = min(near, key=self._load, default=best)
-        seconds = min(self._left() - 1.5 * self.judging - school.overhead, 3 * _MENDING * self.whole)
+        seconds = min(self._left() - 1.5 * self.judging - school.overhead, _MENDING * self.whole)
         if parent and seconds > self.judging:
             model = storage.load(self.trials.file(parent.number))
             with progress.waiting("Mending"):

@@ -27,7 +27,7 @@ from recipes.quantize.compensated import round_plainly
 from recipes.runtime.hints import note_scales
 from recipes.storage.saving import checked_record
 
-MARGIN = 2 / 3  # of max_drop, that the search aims at: the estimate is noisy, and a closer file is little larger
+MARGIN = 0.4  # of max_drop, that the search aims at: the estimate runs low, and a closer file is little larger
 MOST_RATIO = 500  # that max_mb may ask for
 ENOUGH_ROWS = 1000  # to judge a point by
 _TUNING_SHARES = 0.04, 0.15  # of the time, for the original to read the tuning rows; and the most, to get enough
