@@ -13,9 +13,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def shared_cache(tmp_path_factory):
+    """No fixture touches the user's own cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RECIPES_CACHE", str(tmp_path_factory.mktemp("shared-cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
-    """No test touches the user's own cache folder."""
+    """Each test has an empty one."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("RECIPES_CACHE", str(folder))
     return folder
