@@ -7,11 +7,11 @@ dependencies:
   - python >=3.11,<3.14
   - pip
   - accelerate >=1.10,<2
-  - charset-normalizer >=3.3
+  - charset-normalizer >=3.5
   - datasets >=4,<6
   - defusedxml >=0.7
   - evaluate >=0.4.6,<0.5
-  - filelock >=3.13
+  - filelock >=3.16
   - h5py >=3.12,<4
   - huggingface_hub >=1,<3
   - joblib >=1.4
@@ -19,7 +19,7 @@ dependencies:
   - numpy >=1.26,<3
   - onnx >=1.19,<2
   - onnxruntime >=1.23,<2
-  - onnxscript >=0.5,<1
+  - onnxscript >=0.6,<1
   - openpyxl >=3.1
   - pandas >=2.2
   - peft >=0.18,<1
