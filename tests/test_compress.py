@@ -209,7 +209,7 @@ def test_rows_are_cut_to_fit_the_minutes(sample, monkeypatch):
         def predict(self, rows):
             now[0] += 0.1 * len(rows)
 
-    monkeypatch.setattr(budget.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: now[0], perf_counter=lambda: now[0]))
     planned = budget.plan_budget(90, 1.5, Slow(), *sample.values(), weights=0, traced=False)
     assert 32 <= planned.held_out_rows < 200 and 32 <= planned.tuning_rows < 300
     assert (planned.held_out_rows + planned.tuning_rows) * 0.2 < 90

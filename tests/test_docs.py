@@ -43,7 +43,7 @@ def for_checkpoints(_):
 
 def for_ci(_):
     main(["notebooks", "lessons"])
-    shutil.copy("reviews.csv", "held-out.csv")
+    recipes.load_data("sample")["validation"].to_csv("held-out.csv")
     return {}
 
 

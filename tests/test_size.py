@@ -38,7 +38,7 @@ def quick(monkeypatch):
 @pytest.fixture
 def lenient(monkeypatch):
     """Every trial passes, and each is closer than the last."""
-    strains = iter(np.linspace(0.4, 0.1, 50).tolist())
+    strains = iter(np.linspace(0.8 * shrinking.PRUNING_STRAIN, 0.1, 50).tolist())
     monkeypatch.setattr(Judge, "strain", lambda *args, real=Judge.strain: (next(strains), real(*args)[1]))
     monkeypatch.setattr(shrinking, "MOST_ROUNDINGS", 1)
 
