@@ -13,7 +13,7 @@ dependencies:
   - evaluate >=0.4.6,<0.5
   - filelock >=3.16
   - h5py >=3.12,<4
-  - huggingface_hub >=1,<3
+  - huggingface_hub >=1.5,<3
   - joblib >=1.4
   - matplotlib-base >=3.8,<4
   - numpy >=1.26,<3
@@ -27,12 +27,12 @@ dependencies:
   - psutil >=5.9
   - pyarrow >=21
   - pytorch-cpu >=2.12,<3
-  - safetensors >=0.4
+  - safetensors >=0.8
   - scikit-learn >=1.5,<2
   - scipy >=1.13,<2
   - tabulate >=0.9
   - tqdm >=4.66
-  - transformers >=5.10,<6
+  - transformers >=5.17,<6
   - ipywidgets >=8.1,<9
   - jupyterlab >=4.2,<5
   - papermill >=2.6,<3
