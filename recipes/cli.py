@@ -58,7 +58,8 @@ def _notebooks(folder: Path) -> str:
 
     written, kept = copy_notebooks(folder)
     lines = [f"Kept your {name}, which differs from this release's. Move it away to get that one." for name in kept]
-    lines.append(f"Files written to {folder}: {len(written)}. Run `jupyter lab` there, and start with notebook 00.")
+    lines.append(f"Files written to {folder}: {len(written)}. Start with notebook 00.")
+    lines.append("Run `jupyter lab` there. It comes with the extra `notebooks`.")
     return "\n".join([*lines, "Notebook 03 needs a second environment: see docs/qat.md in that folder."])
 
 
