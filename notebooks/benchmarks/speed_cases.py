@@ -1,4 +1,4 @@
-"""The models and data of the speed benchmark. Those that are fine-tuned here are kept in the cache folder."""
+"""The models and data of the speed and size benchmarks. Those that are fine-tuned here are kept in the cache folder."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ import recipes
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 
 
 def articles() -> datasets.DatasetDict:
@@ -43,22 +44,24 @@ def case(name: str) -> tuple[str | Path, datasets.DatasetDict]:
     if name == "mrpc":
         settings = {"epochs": 1, "learning_rate": 5e-5, "batch_size": 16}
         return tuned("bert-base-mrpc", "google-bert/bert-base-uncased", data, **settings), data
-    return {"sst2": SST2, "stsb": MINILM}[name], data
+    return {"sst2": SST2, "stsb": MINILM, "squad": SQUAD}[name], data
 
 
-def compressed(name: str, minutes: float, max_drop: float = 0.01, after: Path | None = None) -> Path:
+def compressed(
+    name: str, minutes: float, max_drop: float = 0.01, after: Path | None = None, goal: str = "speed"
+) -> Path:
     """The ``out`` folder of a run in a fresh process, with ``usage.json``. ``after`` is a result to prune again."""
-    out = resumable.folder("speed") / f"{after.name if after else name}_{minutes:g}_{max_drop:g}"
+    out = resumable.folder(goal) / f"{after.name if after else name}_{minutes:g}_{max_drop:g}"
     if not (out / "usage.json").exists():
         case(name)
         seconds, peak, _ = usage.watch(
-            __file__, name, minutes, max_drop, out, *([after / "pruned.h5"] if after else [])
+            __file__, goal, name, minutes, max_drop, out, *([after / "pruned.h5"] if after else [])
         )
         (out / "usage.json").write_text(json.dumps({"minutes taken": seconds / 60, "peak GB": peak}))
     return out
 
 
 if __name__ == "__main__":
-    name, minutes, max_drop, out, *pruned = sys.argv[1:]
+    goal, name, minutes, max_drop, out, *pruned = sys.argv[1:]
     model, data = case(name)
-    recipes.compress(*(pruned or [model]), data, "speed", float(max_drop), float(minutes), out, threads=2)
+    recipes.compress(*(pruned or [model]), data, goal, float(max_drop), float(minutes), out, threads=2)
