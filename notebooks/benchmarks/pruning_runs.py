@@ -19,6 +19,7 @@ import resumable
 from recipes import files
 from recipes.data import sample_rows
 from recipes.models import Checkpoint, load_checkpoint
+from recipes.models.sources import quiet_transformers
 from recipes.prune import GradualPruning, distil, measure_curvature, prune_second_order, saliency
 from recipes.prune.pipeline import FLOOR, HEAD_START
 from recipes.training import Examples
@@ -31,7 +32,7 @@ def trained(name: str, work: Callable[[], Any], before: Callable[[], float] = fl
         earlier, begun = before(), time.process_time()
         model = work()
         minutes = earlier + (time.process_time() - begun) / 60
-        with files.staging(folder) as staged:
+        with files.staging(folder) as staged, quiet_transformers():
             model.save_pretrained(staged)
             (staged / "minutes.json").write_text(json.dumps(minutes))
     return folder, json.loads((folder / "minutes.json").read_text())
