@@ -19,7 +19,7 @@ from recipes import InputError, storage
 from recipes.cli import main
 from recipes.goals import shrinking
 from recipes.goals.judge import Judge
-from recipes.goals.trials import Trials, next_point
+from recipes.goals.trials import Trial, Trials, next_point
 from recipes.goals.workspace import open_workspace
 
 pytestmark = pytest.mark.filterwarnings("ignore::recipes.errors.AccuracyWarning")
@@ -213,6 +213,23 @@ def test_a_killed_run_resumes_after_its_last_trial(trained, out, cache):
 
 
 # The search's rules
+
+
+def after(tmp_path, strains):
+    """A search that is out of time, and has tried these values of coarseness."""
+    done = [Trial(n, "rounded", 1.0, x, 1000, strain, 1.0, 1.0) for n, (x, strain) in enumerate(strains.items(), 1)]
+    search = shrinking.Shrinking(None, None, None, Trials(tmp_path / "trials.json", done), None, 0, 1)
+    search._round = lambda: None
+    return search
+
+
+def test_a_pass_beside_a_far_worse_failure_is_taken_for_luck(tmp_path):
+    assert after(tmp_path, {1.5: 0.6, 1.6: 1.2, 1.0: 0.4}).run().coarseness == 1.5
+    assert after(tmp_path, {1.5: 0.6, 1.6: 3.4, 1.0: 0.4}).run().coarseness == 1.0
+    alone = after(tmp_path, {1.5: 0.6, 1.6: 3.4})
+    assert alone._next_coarseness(None, 0) < 1.5
+    assert alone.run().coarseness == 1.5
+    assert after(tmp_path, {1.5: 1.1, 1.6: 3.4}).run() is None
 
 
 def searched(load):

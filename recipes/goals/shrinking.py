@@ -46,14 +46,15 @@ class Shrinking:
         self.whole = self.end - self._mark + self.trials.seconds
 
     def run(self) -> Trial | None:
-        """The best file."""
+        """The best file; or if time ran out on doubting those that passed, the least doubtful."""
         if self.school and not self.trials.past("taught"):
             self._teach(self.school, self._prune(self.school))
         if not self.trials.past("rounded"):
             self._round()
         if self.school and not self.trials.of("mended"):
             self._mend(self.school)
-        return self.best
+        doubted = [trial for trial in self.trials.of("rounded") if trial.strain is not None and trial.strain <= 1]
+        return self.best or min(doubted, key=self._load, default=None)
 
     @property
     def best(self) -> Trial | None:
@@ -195,7 +196,7 @@ class Shrinking:
 
     def _load(self, trial: Trial) -> float:
         """A file passes at 1 or less."""
-        return (trial.bytes or 0) / self.limit if self.limit else trial.strain or 0
+        return (trial.bytes or 0) / self.limit if self.limit else self.trials.believed(trial)
 
     def _batches(self, school: School) -> Iterator[Batch]:
         end = time.monotonic() + _MEASURING * self.whole

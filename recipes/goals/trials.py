@@ -12,6 +12,7 @@ from recipes.goals import journal
 
 STAGES = ("pruned", "taught", "rounded", "mended")
 _LARGEST_STEP = 2.5
+_STEEPEST = 4  # strain grows with about the square of coarseness, and faster than this power only by luck
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,12 @@ class Trials:
     def past(self, stage: str) -> bool:
         """Whether a later stage has begun."""
         return bool(self.of(*STAGES[STAGES.index(stage) + 1 :]))
+
+    def believed(self, trial: Trial) -> float:
+        """A file's strain, unless a slightly coarser one did so much worse that this one must have been lucky."""
+        own = trial.coarseness or math.inf
+        coarser = [(other.coarseness or 0, other.strain or 0) for other in self.of("rounded")]
+        return max([trial.strain or 0, *(strain * (own / x) ** _STEEPEST for x, strain in coarser if x > own)])
 
     def file(self, number: int) -> Path:
         return self.path.with_name(f"{self.path.stem}-{number}.h5")
