@@ -53,7 +53,7 @@ def test_from_a_sheet_of_flags_to_a_served_model(tokenizer, sample, tmp_path):
     frame.to_csv(tmp_path / "rows.csv", index=False)
     start = make_model("bert", initializer_range=0.05, id2label=dict(enumerate(CLASSES)))
     data = recipes.load_data(tmp_path / "rows.csv", label=CLASSES[::-1])
-    tuned = recipes.fine_tune(start, data, tokenizer=tokenizer, epochs=20, learning_rate=5e-3)
+    tuned = recipes.fine_tune(start, data, tokenizer=tokenizer, epochs=30, learning_rate=3e-3)
     assert start.config.problem_type is None
 
     options = {"label": ["comma", "liked", "long"], "threshold": 0.6}
