@@ -6,6 +6,7 @@ import difflib
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
+from typing import Any
 
 
 class InputError(ValueError):
@@ -34,22 +35,31 @@ def require_counts(**counts: int | None) -> None:
 def require_flags(**flags: object) -> None:
     """Refuse what would only pass for True, such as the text "false"."""
     for name, value in flags.items():
-        if value not in (True, False, None):
+        if getattr(value, "ndim", 0) or value not in (True, False, None):
             raise InputError(f"{name}={repr(value)[:40]} is not True or False. Pass one of those.")
 
 
 def require_seed(seed: int) -> None:
-    if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise InputError(f"seed={seed!r} is out of range; pass a whole number from 0 to {2**32 - 1}.")
 
 
 def require_positive(**amounts: float) -> None:
     """Refuse any argument that is not a finite number above zero."""
     for name, value in amounts.items():
-        if not isinstance(value, Real):
+        if isinstance(value, bool) or not isinstance(value, Real):
             raise InputError(f"{name}={value!r} is a {type(value).__name__}; pass a number above 0.")
         if not math.isfinite(value) or value <= 0:
             raise InputError(f"{name}={value!r} is out of range; pass a number above 0.")
+
+
+def python_number(value: Any) -> Any:
+    """A NumPy number as Python's own, for JSON and for libraries that take no other. Anything else is left as it is."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        return value
+    if isinstance(value, Integral):
+        return int(value)
+    return float(value if isinstance(value, float) else f"{float(value):.7g}")  # float32's 0.01 is 0.009999999776
 
 
 def first_line(error: BaseException) -> str:
