@@ -24,12 +24,14 @@ dependencies:
   - pandas >=2.2
   - peft >=0.18,<1
   - platformdirs >=4
+  - protobuf >=4.25
   - psutil >=5.9
   - pyarrow >=21
   - pytorch-cpu >=2.12,<3
   - safetensors >=0.8
   - scikit-learn >=1.5,<2
   - scipy >=1.13,<2
+  - sentencepiece >=0.2
   - tabulate >=0.9
   - tqdm >=4.66
   - transformers >=5.17,<6
