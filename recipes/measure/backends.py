@@ -36,7 +36,7 @@ class TorchBackend:
     def __init__(self, model: Any, tokenizer: Any, threads: int, size: int | None = None) -> None:
         self.model, self.threads, self._size = model, threads, size
         self.inputs: Sequence[str] = input_names(model, tokenizer)
-        self.batch_sensitive = computes_in_int8(model)
+        self.batch_sensitive = computes_in_int8(model) or getattr(tokenizer, "padding_side", None) == "left"
 
     def __call__(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         with machine.torch_threads(self.threads), torch.no_grad():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from dataclasses import dataclass
 from itertools import chain
@@ -11,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from recipes.models.calling import own_code, takes
 from recipes.models.embedder import Embedder
 from recipes.models.heads import ANSWER, CLASS_ENDINGS, EMBEDDING, SEQUENCE
 
@@ -84,7 +84,16 @@ _FAMILIES = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "Camembert")
 
 
 def find_encoder(model: Any) -> Encoder | None:
-    """The parts of a model from these families, or None for any other model, another head or an unusual config."""
+    """The parts of a model from these families, or None for any other model, another head or an unusual config.
+
+    A hook or a ``forward`` of the user's also gives None, since code that reads the parts would leave it out.
+    """
+    encoder = encoder_parts(model)
+    return None if encoder is None or own_code(model) else encoder
+
+
+def encoder_parts(model: Any) -> Encoder | None:
+    """``find_encoder``, whatever hooks the model has."""
     embedder = model if isinstance(model, Embedder) else None
     network = model.base_model if embedder else model
     config, kind = network.config, type(network)
@@ -151,5 +160,5 @@ def input_names(model: Any, tokenizer: Any = None) -> list[str]:
     else:
         segments = getattr(model.config, "type_vocab_size", 0) > 1 and "roberta" not in model.config.model_type
     network = model.base_model if isinstance(model, Embedder) else model
-    segments = segments and "token_type_ids" in inspect.signature(network.forward).parameters
+    segments = segments and takes(network, "token_type_ids")
     return ["input_ids", "attention_mask", *(["token_type_ids"] if segments else [])]

@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 import torch
 
 from recipes.errors import InputError, require_flags
-from recipes.models import adapters, heads, sentence
+from recipes.models import adapters, heads, leftovers, sentence
+from recipes.models.calling import is_own, with_named_outputs
 from recipes.models.heads import answers_questions, require_classifier, saved_to_answer
 from recipes.models.sources import (
     TRANSFORMERS_5,
@@ -24,7 +25,7 @@ from recipes.models.sources import (
     require_trained,
     weights_size,
 )
-from recipes.models.tokenization import find_tokenizer, load_tokenizer, token_limit, tokenizer_state
+from recipes.models.tokenization import find_tokenizer, fit_padding, load_tokenizer, token_limit, tokenizer_state
 from recipes.tensor.remembered import as_evaluated
 
 __all__ = [
@@ -113,13 +114,24 @@ def plain_model(model: Any, task: str | None = None) -> tuple[Any, list[str]]:
     if adapters.is_loaded_adapter(model):
         model, notes = adapters.merged(copy.deepcopy(model)), [adapters.MERGED]
     if task == "embedding" and heads.head_of(model) is None:
-        model, more = sentence.embedder(model.base_model, [model.name_or_path] if model.name_or_path else [])
+        if not hasattr(model, "base_model") or (model.base_model is not model and is_own(model.forward)):
+            raise InputError(
+                f"This {type(model).__name__} has a forward of its own, which pooling its encoder would leave out. "
+                "Pass a SentenceTransformer, or the encoder alone."
+            )
+        model, more = sentence.embedder(
+            with_named_outputs(model.base_model), [model.name_or_path] if model.name_or_path else []
+        )
         notes += more
     return model, notes
 
 
 def for_inference(model: Any) -> Any:
-    """The model itself if it is float32, on the CPU, in eval mode and has no quantizer; otherwise a copy that is."""
+    """The model itself if it is float32, on the CPU, in eval mode and has no quantizer; otherwise a copy that is.
+
+    One with a ``forward`` of the user's is made to take ``return_dict`` and to name its outputs.
+    """
+    model = with_named_outputs(model)
     with as_evaluated(model) as attached:
         if attached:
             return copy.deepcopy(model).to("cpu", torch.float32).eval()
@@ -148,21 +160,28 @@ def _from_files(
     require_classifier(source, config, [] if new_head else config.architectures or [])
     homes = [source, weights] if adapter else [source]
     head = heads.SEQUENCE if new_head else _head(homes, config, adapter.head if adapter else None, task)
+    notes: list[str] = []
+    pooled = head == heads.EMBEDDING and any(read_json(home, "modules.json") for home in homes)
+    if not new_head:
+        complete = bool(pooled or adapter or heads.saved_head(config))
+        notes += leftovers.files_beside(source, complete=complete, encoder_only=task == "embedding")
     # A head that has these classes already keeps its own order of them.
     if new_head and sorted(map(str.lower, new_head)) != sorted(str(name).lower() for name in config.id2label.values()):
         config.id2label = dict(enumerate(new_head))
         config.label2id = {name: i for i, name in enumerate(new_head)}
         config.problem_type = None
-    notes: list[str] = []
     if tokenizer is None:
         own = source if adapter else weights
-        tokenizer, notes = find_tokenizer(own, _relatives(source, weights if adapter else None), config, trust_code)
+        tokenizer, more = find_tokenizer(own, _relatives(source, weights if adapter else None), config, trust_code)
+        notes += more
     tokenizer = load_tokenizer(tokenizer, trust_code)
     saved_as = str(getattr(config, "dtype" if TRANSFORMERS_5 else "torch_dtype", "")).removeprefix("torch.")
     if saved_as in ("float16", "bfloat16"):
         notes.append(f"The original is stored in {saved_as}, and was run in float32.")
 
-    model, untrained = load_weights(weights, config, heads.AUTO[head], trust_code)
+    model, untrained = load_weights(weights, config, heads.AUTO[head], trust_code, new_head=bool(new_head))
+    if not new_head and not pooled:  # sentence-transformers, too, runs transformers' own class
+        leftovers.require_known_class(source, config, trust_code)
     if adapter:
         model, untrained = adapter.merge(model, untrained)
         notes.append(adapters.MERGED)
@@ -202,6 +221,10 @@ def _paired(name: str, model: Any, tokenizer: Any, notes: Sequence[str], task: s
         )
     if heads.head_of(model) == heads.EMBEDDING:
         sentence.fit_tokenizer(tokenizer, model.config)
-    if settings := heads.settings_for(task, model.config):
+    model = with_named_outputs(model)
+    heads.require_outputs(model)
+    numbering, more = heads.numbered_from_zero(model.config)
+    notes = [*notes, *more, *fit_padding(tokenizer, model)]
+    if settings := heads.settings_for(task, model.config) | numbering:
         model = reconfigured(model, **settings)
     return Checkpoint(name, model, tokenizer, notes=tuple(notes))

@@ -9,6 +9,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from recipes.errors import InputError, unknown
+from recipes.models.calling import is_own, made_up_outputs, own_code
 from recipes.models.embedder import Embedder
 
 SEQUENCE, TOKEN, ANSWER, EMBEDDING = "text-classification", "token-classification", "question-answering", "embedding"
@@ -26,6 +27,12 @@ TASK_HEADS = {
     "reranking": SEQUENCE,
 }
 MULTI_LABEL = "multi_label_classification"  # as a config's problem_type
+PROBLEM_TYPES: dict[str, tuple[str | None, ...]] = {  # what a config may say for each task
+    "classification": (None, "single_label_classification"),
+    "token-classification": (None, "single_label_classification"),
+    "multi-label": (MULTI_LABEL,),
+    "regression": (None, "regression"),
+}
 _OTHER_NAMES = {  # those of transformers' pipelines and of the hub, among others
     "classification": ("text-classification", "sequence-classification", "sentiment-analysis"),
     "multi-label": ("multilabel", "multi-label-classification"),
@@ -58,7 +65,9 @@ def head_of(model: Any) -> str | None:
     if isinstance(model, Embedder):
         return EMBEDDING
     named = named_head(kind.__name__ for kind in type(model).__mro__)
-    return named or (SEQUENCE if hasattr(model, "classifier") else None)
+    wraps_encoder = getattr(model, "base_model", None) is not model and is_own(getattr(model, "forward", None))
+    own_head = wraps_encoder and not type(model).__name__.endswith(("MaskedLM", "PreTraining"))
+    return named or (SEQUENCE if hasattr(model, "classifier") or own_head else None)
 
 
 def saved_head(config: Any) -> str | None:
@@ -85,6 +94,44 @@ def is_multi_label(config: Any) -> bool:
 def require_head(head: str | None, task: str | None) -> None:
     if task is not None and TASK_HEADS[task] != head:
         raise InputError(f"task={task!r} doesn't fit a model with no {TASK_HEADS[task]} head. Leave task out.")
+
+
+def require_outputs(model: Any) -> None:
+    """Refuse a model whose own code gives something else than its class and its config say."""
+    if (head := head_of(model)) == EMBEDDING or not own_code(model):
+        return
+    outputs, name, count = made_up_outputs(model), type(model).__name__, model.config.num_labels
+    shapes = {key: tuple(value.shape) for key, value in outputs.items()}
+    found = shapes.get("start_logits" if head == ANSWER else "logits", next(iter(shapes.values()), ()))
+    if found != (wanted := {ANSWER: (2, 5), TOKEN: (2, 5, count)}.get(str(head), (2, count))):
+        raise InputError(
+            f"For 2 texts of 5 tokens, this {name} gives {shapes}, but {head} needs logits of shape {wanted}. Set "
+            f"config.num_labels to its number of outputs, and end its class's name as one of {', '.join(CLASS_ENDINGS)}."
+        )
+
+
+def numbered_from_zero(config: Any) -> tuple[dict[str, Any], list[str]]:
+    """The settings that key ``id2label`` by the columns of the logits, and a note, if it has other keys."""
+    saved = getattr(config, "id2label", None) or {}
+    if set(saved) == set(range(len(saved))):
+        return {}, []
+    names = class_names(config)
+    settings = {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
+    note = (
+        f"The keys of the model's id2label are not 0 to {len(names) - 1}, so its outputs were named in the order of "
+        f"those keys, starting with {names[0]!r}. If they have another order, pass label_names."
+    )
+    return settings, [note] if set(map(str, saved)) != set(map(str, range(len(saved)))) else []
+
+
+def class_names(config: Any) -> list[str]:
+    """The names in ``id2label`` in the order of its keys, which transformers allows to be any whole numbers."""
+    try:
+        return [str(config.id2label[key]) for key in sorted(config.id2label, key=int)]
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            "The model's id2label has keys that aren't numbers. Map each output's number to its name."
+        ) from error
 
 
 def require_classifier(name: str, config: Any, architectures: list[str]) -> None:
@@ -115,9 +162,9 @@ def cross_encoder(config: Any) -> dict[str, str] | None:
 
 def settings_for(task: str | None, config: Any) -> dict[str, Any]:
     """What the config must say for this task to be found again from the files that ``compress`` writes."""
-    several = is_multi_label(config)
-    if task in ("multi-label", "classification") and several != (task == "multi-label"):
-        return {"problem_type": None if several else MULTI_LABEL}
+    fitting = PROBLEM_TYPES.get(str(task))
+    if fitting and getattr(config, "problem_type", None) not in fitting:
+        return {"problem_type": fitting[0]}
     if task == "reranking" and cross_encoder(config) is None:
         return {"sentence_transformers": {}}
     return {}

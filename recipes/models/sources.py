@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 
 from recipes import progress
 from recipes.errors import InputError, first_line
+from recipes.models.leftovers import LOAD_IT, unused_by
 from recipes.models.shapes import LAYER_SHAPES, fit_to_config
 
 TRANSFORMERS_5 = not transformers.__version__.startswith("4.")  # the INC environment has 4.45
@@ -62,10 +63,13 @@ def load_config(source: str, trust_code: bool = False) -> Any:
         return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_code)
 
 
-def load_weights(source: str, config: Any, auto: Any, trust_code: bool = False) -> tuple[Any, list[str]]:
+def load_weights(
+    source: str, config: Any, auto: Any, trust_code: bool = False, *, new_head: bool = False
+) -> tuple[Any, list[str]]:
     """The model in float32, and the weights of its head that the source has no values for.
 
-    transformers only warns of weights that are missing or left over, and runs another network than was saved.
+    transformers only warns of weights that are missing or left over, and runs another network than was saved. With
+    ``new_head``, whatever was on top of the encoder may be left over.
     """
     if hasattr(config, LAYER_SHAPES):
         return _load_pruned(source, config, auto), []
@@ -88,6 +92,11 @@ def load_weights(source: str, config: Any, auto: Any, trust_code: bool = False) 
         raise InputError(
             f"The weights of {source} don't fit its config: {unfit[0]} and {len(unfit) - 1} more are missing, left "
             "over or of another shape. Save the model again with save_pretrained."
+        )
+    if not new_head and (extra := unused_by(model, info["unexpected_keys"])):
+        raise InputError(
+            f"{source} has weights that are left over in a {type(model).__name__}, which would be another network "
+            f"without them: {', '.join(extra[:4])}. {LOAD_IT}"
         )
     return model.eval(), [] if model.base_model is model else untrained  # an embedder reads no pooler
 

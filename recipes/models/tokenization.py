@@ -9,9 +9,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+import torch
 import transformers
 
 from recipes.errors import InputError
+from recipes.models.calling import made_up_outputs
 from recipes.models.sources import find_file, loading
 
 _NO_LIMIT = 1_000_000  # tokenizers that state no limit say 1e30
@@ -48,6 +50,23 @@ def find_tokenizer(source: str, relatives: Iterable[str], config: Any, trust_cod
         if os.path.isdir(source) and not find_file(source, "config.json"):
             raise _no_tokenizer(source)
     return load_tokenizer(source, trust_code), []
+
+
+def fit_padding(tokenizer: Any, model: Any) -> list[str]:
+    """Make the tokenizer pad on the right, unless that changes this model's outputs; and a note if it padded left.
+
+    Most encoders read the first position or count from it, so padding there makes a result depend on its batch.
+    """
+    if tokenizer.padding_side != "left":
+        return []
+    alone, padded = (next(iter(made_up_outputs(model, padding).values())) for padding in (0, 3))
+    if not torch.allclose(alone, padded[:, : alone.shape[1]], rtol=1e-3, atol=1e-4):
+        return ["The tokenizer pads on the left, which this model needs. A text's result may depend on its batch."]
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+    return [
+        "The tokenizer has padding_side='left'. Texts were padded on the right, where each gets the result that it "
+        "gets alone, and a tokenizer that is saved with the result does the same."
+    ]
 
 
 def tokenizer_state(tokenizer: Any) -> Any:

@@ -16,7 +16,9 @@ import torch
 
 from recipes import files, progress
 from recipes.errors import AccuracyWarning, InputError, first_line, require_flags
-from recipes.models import Checkpoint, find_encoder, for_inference, head_of, input_names, load_checkpoint
+from recipes.models import Checkpoint, for_inference, head_of, input_names, load_checkpoint
+from recipes.models.blocks import encoder_parts
+from recipes.models.calling import own_code, run
 from recipes.models.checkpoint import load_tokenizer, plain_model, quiet_transformers, token_limit
 from recipes.models.heads import EMBEDDING, task_name
 from recipes.models.sentence import is_loaded_wrapper
@@ -108,9 +110,9 @@ class Exporter:
         self.model = for_inference(model)
         self.inputs = input_names(self.model, tokenizer)
         self._probes = [self._made_up(3, 13), self._made_up(1, 6), self._made_up(2, 150)]
-        with torch.no_grad(), quiet_transformers():
-            results = [self.model(**probe, return_dict=True) for probe in self._probes]
-        self._expected = [{k: v.numpy() for k, v in result.items() if torch.is_tensor(v)} for result in results]
+        with quiet_transformers():
+            results = [run(self.model, probe) for probe in self._probes]
+        self._expected = [{name: value.numpy() for name, value in result.items()} for result in results]
         if not all(np.isfinite(value).all() for value in self._expected[0].values()):
             raise InputError("The model's own outputs are NaN or infinite. Use a checkpoint from before it diverged.")
         failures = []
@@ -124,9 +126,12 @@ class Exporter:
                 except Exception as failure:  # the exporter raises anything
                     failures.append(first_line(failure.__cause__ or failure))
                     continue
-                if error <= FLOAT_TOLERANCE:
+                if not error <= FLOAT_TOLERANCE:
+                    failures.append(f"its outputs were {error:.2%} away from PyTorch's")
+                elif writer == "direct" and (own := own_code(self.model)):  # it may act on other inputs than ours
+                    failures.append(f"the fused graph would leave out {own}")
+                else:
                     return
-                failures.append(f"its outputs were {error:.2%} away from PyTorch's")
         raise InputError(
             f"This {type(model).__name__} can't be written as ONNX ({'; then '.join(failures)}). "
             "recipes.quantize.dynamic_int8(model) gives an int8 model that runs in PyTorch."
@@ -162,7 +167,7 @@ class Exporter:
         return float(difference / max(float(np.linalg.norm(np.concatenate(wanted))), 1e-12))
 
     def _ways(self) -> Iterator[tuple[str, Callable[[], Callable[[Graph], None]]]]:
-        if (encoder := find_encoder(self.model)) is not None:
+        if (encoder := encoder_parts(self.model)) is not None:
             yield "direct", lambda: partial(write_direct, encoder=encoder, inputs=self.inputs)
         yield "torch.onnx.export", self._trace
 

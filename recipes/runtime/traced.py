@@ -34,7 +34,9 @@ def trace(model: Any, example: Mapping[str, Tensor], outputs: Sequence[str]) -> 
         layer.forward = partial(_placeholder, layer, index)
     free = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
     with _silence(), torch.no_grad():
-        twin.set_attn_implementation("eager")
+        for part in twin.modules():  # the user's class may hold an encoder without being a transformers model
+            if hasattr(part, "set_attn_implementation"):
+                part.set_attn_implementation("eager")
         program = torch.onnx.export(
             _ByName(twin, list(example), outputs).eval(),
             tuple(example.values()),

@@ -92,11 +92,23 @@ def check_task_name(task: str | None, config: Any, *, answers: bool = False, hea
 
 
 def _detected(config: Any, head: str, rows: datasets.Dataset | None) -> str:
+    problem = getattr(config, "problem_type", None)
+    if head == heads.SEQUENCE and problem == heads.MULTI_LABEL:
+        return "multi-label"
+    one_number = head == heads.SEQUENCE and problem == "regression" and config.num_labels == 1
+    if (
+        head in (heads.SEQUENCE, heads.TOKEN)
+        and not one_number
+        and problem not in heads.PROBLEM_TYPES["classification"]
+    ):
+        task = "classification" if head == heads.SEQUENCE else head
+        raise InputError(
+            f"The model has problem_type={problem!r} and {config.num_labels} outputs for each "
+            f"{'text' if head == heads.SEQUENCE else 'token'}, which no task can score. recipes.export_onnx(model, "
+            f"path, int8=True) converts it without a report. If it does pick one class, pass task={task!r}."
+        )
     if head != heads.SEQUENCE:
         return head
-    problem = getattr(config, "problem_type", None)
-    if problem == heads.MULTI_LABEL:
-        return "multi-label"
     if config.num_labels == 1:
         ranks = rows is not None and heads.cross_encoder(config) is not None and are_candidates(rows)
         return "reranking" if ranks else "regression"

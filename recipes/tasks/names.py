@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from recipes.errors import InputError
+from recipes.models.heads import class_names
 
 RETRAIN = "Use a checkpoint that is fine-tuned on this data, or make one with recipes.fine_tune."
 
@@ -15,7 +16,7 @@ RETRAIN = "Use a checkpoint that is fine-tuned on this data, or make one with re
 def model_classes(config: Any, label_names: Sequence[str] | None = None) -> list[str]:
     """The name of each column of the model's logits."""
     if label_names is None:
-        return [str(config.id2label[i]) for i in range(config.num_labels)]
+        return class_names(config)
     if isinstance(label_names, Mapping):  # as id2label is
         by_number = {str(number): name for number, name in label_names.items()}
         label_names = [by_number[str(i)] for i in range(len(by_number)) if str(i) in by_number]
