@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recipes import InputError, load_data
-from recipes.data import contents, data_name, data_notes
+from recipes.data import data_name, data_notes, limits
 
 ROWS = [("Très bon café, merci", "good"), ("NA", "bad"), ('He said "no"', "null"), ("It costs 5 €; fine", "good")]
 FRAME = pd.DataFrame(ROWS, columns=["Review", "Sentiment"])
@@ -89,6 +89,7 @@ def test_what_a_csv_writer_wrote_is_read_back_or_called_ambiguous(rows, delimite
     file = io.StringIO()
     csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows([("text", "label"), *rows])
     content = file.getvalue().replace("\n", "\r\n" if crlf else "\n").encode(encoding)
+    rows = [(text.replace("\n", "\r\n" if crlf else "\n"), label) for text, label in rows]
     try:
         assert cells(read(content)) == rows
     except InputError as error:
@@ -276,8 +277,8 @@ def test_parquet_keeps_the_names_of_classes():
     ids=range(6),
 )
 def test_limits_are_enforced(monkeypatch, name, content, message):
-    monkeypatch.setattr(contents, "MAX_BYTES", 30_000)
-    monkeypatch.setattr(contents, "MAX_CELL", 100)
+    monkeypatch.setattr(limits, "MAX_BYTES", 30_000)
+    monkeypatch.setattr(limits, "MAX_CELL", 100)
     with pytest.raises(InputError, match=message):
         read(content, name)
 

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import re
+import reprlib
 from collections.abc import Iterable
-from typing import TypeAlias
+from numbers import Integral
+from typing import Any, TypeAlias
 
-from recipes.data.table import Table, is_list, is_text
+import numpy as np
+import pandas as pd
+
+from recipes.data import limits
+from recipes.data.table import Sparse, Table, is_list, is_text
 from recipes.errors import InputError
 
 Column: TypeAlias = str | int  # a name, or a number from 1
@@ -37,6 +43,25 @@ def plain(name: object) -> str:
     return re.sub(r"[\W_]+", "", str(name).casefold())
 
 
+def checked(**asked: Any) -> dict[str, Any]:
+    """The arguments that name columns, as plain Python values. Only ``label`` may be False, or name several."""
+
+    def one(argument: str, column: Any) -> Column:
+        if isinstance(column, bool) or not isinstance(column, str | Integral):
+            other = ", a list of 0/1 columns, or False for no labels" * (argument == "label")
+            raise InputError(f"{argument}={reprlib.repr(column)} is no column. Pass a name or a number from 1{other}.")
+        return str(column) if isinstance(column, str) else int(column)
+
+    for argument, value in asked.items():
+        if argument == "label" and (value is False or value is np.False_):
+            asked[argument] = False
+        elif argument == "label" and isinstance(value, list | tuple | range | np.ndarray | pd.Index | pd.Series):
+            asked[argument] = [one(argument, column) for column in value]
+        elif value is not None:
+            asked[argument] = one(argument, value)
+    return asked
+
+
 def find(table: Table, argument: str, column: Column) -> int:
     """The position of the column that the caller named."""
     if isinstance(column, str):
@@ -57,10 +82,11 @@ def choose(
     ``released`` is for a Dataset: where it has its text under our name or SQuAD's, other columns are left alone.
     """
     chosen, taken = {ours: find(table, ours, column) for ours, column in asked.items()}, list(taken)
+    plains = [plain(name) for name in table.names]
 
     def free(*names: str) -> list[int]:
-        used = [*chosen.values(), *taken]
-        return [i for i, name in enumerate(table.names) if plain(name) in names and i not in used]
+        wanted, used = set(names), {*chosen.values(), *taken}
+        return [i for i, name in enumerate(plains) if name in wanted and i not in used]
 
     def take(ours: str, *choices: list[int]) -> None:
         if ours not in chosen and not (ours == "label" and (taken or unlabelled)) and any(choices):
@@ -96,9 +122,9 @@ def choose(
     guesses = [f"{ours}={table.names[i]!r}" for ours, i in chosen.items() if ours not in asked]
     if any(plain(table.names[i]) != plain(ours) for ours, i in chosen.items() if ours not in asked):
         table.notes.append(f"The columns of {table.source} were taken to be {', '.join(guesses)}.")
-    passed = free(*LABELS, *TAGS, *ANSWERS)
+    passed = free(*LABELS, *TAGS, *ANSWERS, *(() if "label" in chosen else ("entities", "spans")))
     if "label" not in chosen and not taken:
-        passed = passed or [i for i in free(*map(plain, table.names)) if _repeats(table, i)]
+        passed = passed or [i for i in free(*plains) if _repeats(table, i)]
     if passed and "label" not in asked and not taken and not unlabelled:
         table.notes.append(f"No labels were read from {_listed(table, passed)} in {table.source}; label= chooses them.")
     return {ours: chosen[ours] for ours in ("text", "text_pair", "label") if ours in chosen}
@@ -126,8 +152,11 @@ def _absent(table: Table, column: Column) -> InputError:
     )
 
 
-def _head(table: Table, column: int) -> list[object]:
-    values = table.columns[column][:: max(1, len(table.numbers) // 1000)]
+def spread(table: Table, column: int) -> list[object]:
+    """About a thousand of a column's values, from all through it."""
+    values = table.columns[column]
+    values = values.values if isinstance(values, Sparse) else values
+    values = values[:: max(1, len(values) // 1000)]
     return [value for value in (values.to_pylist() if hasattr(values, "to_pylist") else values) if value is not None]
 
 
@@ -136,11 +165,11 @@ def _holds_text(table: Table, column: int) -> bool:
     kind = getattr(table.columns[column], "type", None)
     if kind is not None and not is_text(kind) and not is_list(kind):
         return False
-    cells = [cell[0] if isinstance(cell, list) and cell else cell for cell in _head(table, column)]
+    cells = [cell[0] if isinstance(cell, list) and cell else cell for cell in spread(table, column)]
     return any(isinstance(cell, str) and any(map(str.isalpha, cell)) for cell in cells)
 
 
 def _repeats(table: Table, column: int) -> bool:
     """Whether a column has a few values that recur, as labels do."""
-    values = [str(value) for value in _head(table, column) if str(value).strip()]
+    values = [str(value) for value in spread(table, column) if not limits.is_deep(value) and str(value).strip()]
     return 1 < len(set(values)) < 0.7 * len(values)

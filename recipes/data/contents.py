@@ -1,52 +1,40 @@
-"""A file's bytes and its text, within limits that no real data set meets."""
+"""A file's bytes, its text and its lines."""
 
 from __future__ import annotations
 
 import gzip
 import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import charset_normalizer
 
+from recipes.data import limits
 from recipes.errors import InputError, first_line
-
-MAX_BYTES = 2**30  # of a file, and of what it unpacks to
-MAX_CELL = 1_000_000  # characters
 
 _LATIN = ["cp1252", "cp1250", "cp1254", "cp1257"]
 _OTHERS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5", "utf_16_le", "utf_16_be"]
 
 
-def check_size(size: int, name: str, verb: str = "unpacks to") -> None:
-    if size > MAX_BYTES:
-        raise InputError(
-            f"{name} {verb} more than the limit of {MAX_BYTES:,} bytes. Pass a part of it: "
-            "some thousands of rows are enough."
-        )
-
-
-def too_long(where: str) -> InputError:
-    return InputError(f"{where} has a cell over the limit of {MAX_CELL:,} characters. Shorten or remove it.")
-
-
 def read_bytes(path: Path) -> bytes:
-    check_size(path.stat().st_size, path.name, "is")
+    limits.check_size(path.stat().st_size, path.name, "is")
     if path.suffix.lower() != ".gz":
         return path.read_bytes()
     with gzip.open(path) as file:
-        check_size(file.seek(MAX_BYTES + 1), path.name)  # seeking unpacks without keeping anything
+        limits.check_size(file.seek(limits.MAX_BYTES + 1), path.name)  # seeking unpacks without keeping anything
         file.seek(0)
         return file.read()
 
 
 def decode(raw: bytes, name: str, encoding: str | None, notes: list[str]) -> bytes:
-    """The text as UTF-8, with no byte order mark and with ``\\n`` at the end of lines."""
+    """The text as UTF-8, with no byte order mark. Line ends stay as they are, since a quoted cell may hold them."""
+    limits.check_rows(max(raw.count(b"\n"), raw.count(b"\r") - raw.count(b"\r\r\n")), name, "line")
     encoding = encoding or _encoding(raw, name, notes)
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = line_after(raw[: error.start].decode(encoding, "replace"))
         raise InputError(
             f"Line {line} of {name} is not valid {encoding}. Mend it, or name the file's encoding with encoding=."
         ) from error
@@ -54,18 +42,33 @@ def decode(raw: bytes, name: str, encoding: str | None, notes: list[str]) -> byt
         raise InputError(
             f"encoding={encoding!r} doesn't fit ({first_line(error)}). Try 'utf-8' or 'cp1252'."
         ) from error
+
+    def without(pattern: str, what: str) -> str:
+        if found := re.search(pattern, text):
+            notes.append(f"Removed {what} from {name}, starting at line {line_after(text[: found.start()])}.")
+        return re.sub(pattern, "", text)
+
+    text = text.lstrip("\ufeff").rstrip("\x1a")
+    if "\ufeff" in text:
+        text = without(r"(?<=[\r\n])\ufeff+", "the byte order marks of joined files")
     if 0 < text.count("\0") < len(text) / 3:  # any more, and it is UTF-16
-        text = re.sub(r'(?<!\0)\0++(?=[,;|"\t\r\n]|$)', "", text)  # the padding of fixed-width exports
+        text = without(r'(?<!\0)\0++(?=[,;|"\t\r\n]|$)', "the zero bytes that pad cells")
     if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
+        line = line_after(text[: text.index("\0")])
         raise InputError(f"Line {line} of {name} has a zero byte. If the file is text, pass its encoding=.")
-    utf8 = text.encode().removeprefix(b"\xef\xbb\xbf").rstrip(b"\x1a")
-    return utf8.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return text.encode()
 
 
-def lines(utf8: bytes) -> io.TextIOWrapper:
-    """One line at a time: a ``StringIO`` would take four bytes a character."""
-    return io.TextIOWrapper(io.BytesIO(utf8), encoding="utf-8", newline="\n")
+def lines(utf8: bytes) -> Iterator[str]:
+    """One line at a time, with its own ending: a ``StringIO`` would take four bytes a character."""
+    if b"\r\r\n" in utf8:  # one line end, which Windows makes of CRLF in a file opened as text
+        return (found[0].decode() for found in re.finditer(rb"[^\r\n]*+(?:\r?\r?\n|\r)|[^\r\n]+", utf8))
+    return io.TextIOWrapper(io.BytesIO(utf8), encoding="utf-8", newline="")
+
+
+def line_after(start: str) -> int:
+    """The number of the line that the start of a text reaches."""
+    return 1 + start.count("\n") + start.count("\r") - start.count("\r\n") - start.count("\r\r\n")
 
 
 def _encoding(raw: bytes, name: str, notes: list[str]) -> str:

@@ -6,19 +6,21 @@ import csv
 import io
 import re
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import dropwhile, islice
+from itertools import compress, count, dropwhile, islice, repeat
+from operator import is_not
 from typing import Any, TypeAlias
 
-from recipes.data import contents
+from recipes.data import contents, limits
 from recipes.data.columns import USUAL, plain
-from recipes.data.table import Table, counted
+from recipes.data.table import Sparse, Table, counted, filled_cells
 from recipes.errors import InputError, unknown
 
 Record: TypeAlias = tuple[int, list[str]]  # the line that a row starts on, and its cells
 
 HEAD = 50  # rows that are searched for the header
+DENSE = 64  # columns at most that hold a cell for every row; the rest hold only those that are filled
 
 
 class _Misfit(InputError):
@@ -29,17 +31,20 @@ def read_delimited(
     utf8: bytes, name: str, wanted: set[str], delimiter: str | None, header: int | None, quoting: str | None
 ) -> Table:
     """``wanted`` holds the column names that the caller asked for, which mark the header as the usual ones do."""
-    limit = csv.field_size_limit(contents.MAX_CELL)
+    limit = csv.field_size_limit(limits.MAX_CELL)
     try:
+        limits.check_cells(max(utf8.count(mark.encode()) for mark in delimiter or ",\t;|"), name)
         delimiter = delimiter or find_delimiter(utf8, name, wanted, header)
-        head = _head(utf8, delimiter, header)
+        head = _head(utf8, name, delimiter, header)
         first, names, notes = _header(head, name, wanted, header)
         spaced = len(names) > 1 and all(cell.startswith(" ") for cell in names[1:])
+        if spaced:
+            notes.append(f"Spaces after each delimiter in {name} were skipped, since its header has them too.")
         width = len(names) or _width(head)
 
         def read(how: int, exact: bool = False) -> Table:
             records = _records(utf8, name, first, delimiter=delimiter, quoting=how, skipinitialspace=spaced)
-            table = _table(records, name, "line", bool(names), width, exact)
+            table = _table(records, name, "line", bool(names), _width(head), width, exact)
             table.delimiter, table.notes = delimiter, notes + table.notes
             return table
 
@@ -69,12 +74,12 @@ def find_delimiter(utf8: bytes, name: str, wanted: set[str], header: int | None 
     """The delimiter that shows the most known names in one row, or else that divides the rows most evenly."""
 
     def merit(delimiter: str) -> tuple[float, ...]:
-        head = [record for record in _head(utf8, delimiter, header) if record[0] >= (header or 0)]
+        head = [record for record in _head(utf8, name, delimiter, header) if record[0] >= (header or 0)]
         width = _width(head)
         even = sum(len(cells) == width for _, cells in head) / max(1, len(head))
         known = [(_known(cells, head, wanted), len(cells) > 1) for _, cells in head if header != 0]
-        count, several = max(known, default=(0, False))
-        return count, bool(count) and several, even * (width > 1 and even > 0.6), width == 1 and even == 1
+        most, several = max(known, default=(0, False))
+        return most, bool(most) and several, even * (width > 1 and even > 0.6), width == 1 and even == 1
 
     return max("\t,;|" if ".tsv" in name.lower() else ",\t;|", key=merit)
 
@@ -89,11 +94,11 @@ def has_header(utf8: bytes, wanted: set[str]) -> bool:
 def read_workbook(raw: bytes, name: str, wanted: set[str], header: int | None, sheet: str | int | None) -> Table:
     import openpyxl
 
-    contents.check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(raw)).infolist()), name)
+    limits.check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(raw)).infolist()), name)
     sheets = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True).worksheets
     titles = [one.title for one in sheets]
     heads = [
-        list(islice((record for record in _cells(one) if "".join(record[1]).strip()), HEAD + (header or 0)))
+        list(islice((record for record in _cells(one, name) if "".join(record[1]).strip()), HEAD + (header or 0)))
         for one in sheets
     ]
     filled = [i for i, one in enumerate(sheets) if heads[i] and one.sheet_state == "visible"]
@@ -108,41 +113,52 @@ def read_workbook(raw: bytes, name: str, wanted: set[str], header: int | None, s
     first, names, notes = _header(heads[found[0]], name, wanted, header)
     if sheet is None and len(filled) > 1:
         notes.append(f"Only the sheet {titles[found[0]]!r} of {name} was read; sheet= chooses another.")
-    records = list(dropwhile(lambda record: record[0] < first, _cells(sheets[found[0]])))
-    table = _table(records, name, "row", bool(names), max((len(cells) for _, cells in records), default=0))
+    records = dropwhile(lambda record: record[0] < first, _cells(sheets[found[0]], name))
+    table = _table(records, name, "row", bool(names), _width(heads[found[0]]))
     table.notes[:0] = notes
     return table
 
 
-def _cells(sheet: Any) -> Iterator[Record]:
+def _cells(sheet: Any, name: str) -> Iterator[Record]:
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # some programs record a wrong size, which would cut the rows short
+    size = 0
     for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
-        filled = list(dropwhile(lambda value: value is None, reversed(row)))
-        yield number, ["" if value is None else unescape(str(value)).replace("\r\n", "\n") for value in filled[::-1]]
+        filled = list(compress(count(), map(is_not, row, repeat(None))))
+        cells = [""] * (filled[-1] + 1 if filled else 0)
+        for column in filled:
+            cells[column] = text = str(row[column])
+            if "_x" in text:  # an escaped emoji is two surrogates
+                cells[column] = unescape(text).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+            size += len(text)  # the file holds a repeated text once
+        limits.check_size(size, name)
+        limits.check_rows(number, name)
+        yield number, cells
 
 
 def _records(utf8: bytes, name: str, first: int, strict: bool = True, **dialect: Any) -> Iterator[Record]:
     reader, line = csv.reader(islice(contents.lines(utf8), first - 1, None), strict=strict, **dialect), first
     try:
         for cells in reader:
+            if len(cells) > limits.MAX_COLUMNS:
+                raise limits.too_wide(f"Line {line} of {name}")
             yield line, cells
             line = first + reader.line_num
     except csv.Error as error:
         if not strict:
             return
         if "limit" in str(error) and first + reader.line_num == line + 1:
-            raise contents.too_long(f"Line {line} of {name}") from error
+            raise limits.too_long(f"Line {line} of {name}") from error
         raise _Misfit(
             f"Line {line} of {name} opens a quote that doesn't close at the end of a cell. Mend that line, or pass "
             "quoting='none' if quote marks are plain text."
         ) from error
 
 
-def _head(utf8: bytes, delimiter: str, header: int | None) -> list[Record]:
+def _head(utf8: bytes, name: str, delimiter: str, header: int | None) -> list[Record]:
     quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-    records = _records(utf8, "", 1, strict=False, delimiter=delimiter, quoting=quoting)
+    records = _records(utf8, name, 1, strict=False, delimiter=delimiter, quoting=quoting)
     return list(islice((record for record in records if "".join(record[1]).strip()), HEAD + (header or 0)))
 
 
@@ -152,13 +168,15 @@ def _width(head: list[Record]) -> int:
 
 
 def _recurs(cells: list[str], column: int, head: list[Record]) -> bool:
-    return any(other != cells and other[column : column + 1] == [cells[column]] for _, other in head)
+    return any(other[column : column + 1] == [cells[column]] and other != cells for _, other in head)
 
 
 def _known(cells: list[str], head: list[Record], wanted: set[str]) -> int:
     """How many of a row's cells are names of columns. A class called "question" is not: it recurs below."""
     names = USUAL | wanted
-    return sum(len(cell) < 200 and plain(cell) in names and not _recurs(cells, i, head) for i, cell in enumerate(cells))
+    return sum(
+        0 < len(cell) < 200 and plain(cell) in names and not _recurs(cells, i, head) for i, cell in enumerate(cells)
+    )
 
 
 def _header(head: list[Record], name: str, wanted: set[str], header: int | None) -> tuple[int, list[str], list[str]]:
@@ -177,7 +195,7 @@ def _header(head: list[Record], name: str, wanted: set[str], header: int | None)
         rows = [(line, cells) for line, cells in head if filled[line] >= min(usual, 2) or not cells[0].strip()]
         first, names = max(rows, key=lambda record: (_known(record[1], head, wanted), filled[record[0]] >= usual))
         # One known name, under rows as full as its own, is more likely a short text.
-        above = sum(count >= filled[first] for line, count in filled.items() if line < first)
+        above = sum(cells >= filled[first] for line, cells in filled.items() if line < first)
         if _known(names, head, wanted) < 1 + (above > 2):
             first, names = next(record for record in head if filled[record[0]] >= min(usual, 2))
             if any(re.fullmatch(r"[-\d.,]+|.* .*[.!?]", cell.strip()) for cell in names) or any(
@@ -190,40 +208,69 @@ def _header(head: list[Record], name: str, wanted: set[str], header: int | None)
     return first, names, notes
 
 
-def _table(records: Iterable[Record], name: str, unit: str, headed: bool, width: int, exact: bool = False) -> Table:
+def _table(
+    records: Iterable[Record], name: str, unit: str, headed: bool, usual: int, width: int = 0, exact: bool = False
+) -> Table:
+    """``usual`` is how many cells most rows have. Without a ``width`` a row may have any number, as in a workbook."""
     records = iter(records)
     names = next(records, (0, []))[1] if headed else []
-    width, flat, numbers, empty, repeated = max(width, len(names)), [], [], 0, 0
+    heading = [_bare(cell) for cell in names if cell.strip()]
+    named = max((i for i, cell in enumerate(names, 1) if cell.strip()), default=width)
+    starts = {*heading, *USUAL, ""} if heading else set()
+    dense, flat, numbers, short, notes, empty, repeated = min(usual, width or usual, DENSE), [], [], [], [], 0, 0
+    rest: dict[int, Sparse] = defaultdict(lambda: Sparse(numbers, ""))
     for line, cells in records:
         if not any(map(str.strip, cells)):
             empty += 1
-        elif cells == names and width > 1:
-            repeated += 1
-        else:
-            if len(cells) != width:
-                if any(map(str.strip, cells[width:])) or (exact and len(cells) < width):
-                    raise _Misfit(
-                        f"Line {line} of {name} has {len(cells)} cells, not {width}. Put quote marks round any text "
-                        "that holds the delimiter, or pass the right delimiter=, header= or quoting=."
-                    )
-                cells = (cells + [""] * width)[:width]
-            flat += cells
-            numbers.append(line)
+            continue
+        if _bare(cells[0]) in starts:
+            found = [_bare(cell) for cell in cells if cell.strip()]
+            if found == heading and max(len(names), usual) > 1:
+                repeated += 1
+                continue
+            if not notes and (found == heading or (len(set(found)) > 1 and starts.issuperset(found))):
+                notes.append(
+                    f"{unit.capitalize()} {line} of {name} looks like a header and was read as a row. If files were "
+                    "joined there, give them the same columns in the same order, and delete it."
+                )
+        if width and len(cells) != width:
+            if any(map(str.strip, cells[width:])) or (exact and len(cells) < width):
+                raise _Misfit(
+                    f"Line {line} of {name} has {len(cells)} cells, not {width}. Put quote marks round any text "
+                    "that holds the delimiter, or pass the right delimiter=, header= or quoting=."
+                )
+            if len(cells) < named:
+                short.append(len(numbers))
+            del cells[width:]
+        if len(cells) != dense:
+            for column in compress(count(dense), cells[dense:]):
+                rest[column].add(len(numbers), cells[column])
+            cells = cells[:dense] + [""] * (dense - len(cells))
+        flat += cells
+        numbers.append(line)
     skipped = {"empty row": empty, "repeated header": repeated}
-    notes = [f"Skipped {counted(count, what)} in {name}." for what, count in skipped.items() if count]
+    notes += [f"Skipped {counted(rows, what)} in {name}." for what, rows in skipped.items() if rows]
+    width = max(width, len(names), dense, max(rest, default=-1) + 1)
     names = [cell.strip() or str(i) for i, cell in enumerate(names + [""] * (width - len(names)), 1)]
-    return Table(name, names, [flat[i::width] for i in range(width)], numbers, unit, notes)
+    columns = [flat[i::dense] if i < dense else rest[i] for i in range(width)]
+    return Table(name, names, columns, numbers, unit, notes, short=short)
+
+
+def _bare(cell: str) -> str:
+    return cell.strip().lower()
 
 
 def _spanning(table: Table) -> list[int]:
-    return sorted({row for column in table.columns for row, cell in enumerate(column) if "\n" in cell})
+    return sorted(
+        {row for column in table.columns for row, cell in filled_cells(column) if "\n" in cell or "\r" in cell}
+    )
 
 
 def _settle(standard: Table, bare: Table | None) -> Table:
     """Choose between a reading with quoting and, if every line is a whole row without it, one with none."""
     spanning = _spanning(standard)
     if bare and not spanning:  # a program that quotes would have quoted every cell with a quote mark in it
-        stray = any('"' in cell and not cell.startswith('"') for column in bare.columns for cell in column)
+        stray = any('"' in cell and not cell.startswith('"') for one in bare.columns for _, cell in filled_cells(one))
         return bare if stray and bare.names == standard.names else standard
     if bare and len(bare.names) > 1:
         raise InputError(

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 import re
+import reprlib
 import unicodedata
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recipes.data import limits
 from recipes.data.columns import SCORES, plain
 from recipes.data.table import Table, is_text
 from recipes.errors import InputError
@@ -16,6 +18,7 @@ from recipes.errors import InputError
 _NO_NUMBER = r"(?i)#?n/?a|nan|null|none|-?inf(inity)?|#.+[!?]|"  # gaps among numbers; among names, they are names
 _NUMBER = r"[+-]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?"  # 007 is a code, not a number
 _GROUPED = r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"
+_SPANS = r"""\s*\[\s*([\[(]\s*\d+,\s*\d+,\s*['"]|\{.*['"](start|start_offset|startOffset|begin)['"]:)"""
 
 
 def read_labels(table: Table, column: int, decimal: str | None) -> pa.ChunkedArray:
@@ -34,8 +37,30 @@ def read_labels(table: Table, column: int, decimal: str | None) -> pa.ChunkedArr
     return cells.cast(pa.int64()) if pa.types.is_boolean(cells.type) or pa.types.is_integer(cells.type) else cells
 
 
-def as_lists(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+def refuse_spans(table: Table, column: int) -> None:
+    """Entities given by their offsets, as Doccano, Prodigy and Label Studio export them, are a form we don't read."""
+    filled = ((row, cell) for row, cell in enumerate(table.columns[column]) if _is_filled(cell))
+    row, cell = next(filled, (0, ""))
+    cell = cell.as_py() if isinstance(cell, pa.Scalar) else cell
+    if not limits.is_deep(cell) and re.match(_SPANS, str(cell)):
+        raise InputError(
+            f"{table.where(row)} gives its labels as spans of characters, {reprlib.repr(cell)}, which are not read. "
+            "Export the rows as CoNLL, or as lists of words in 'tokens' with one tag for each in 'ner_tags'. "
+            "Or pass label=False to use the texts alone."
+        )
+
+
+def _is_filled(cell: object) -> bool:
+    cell = cell.as_py() if isinstance(cell, pa.Scalar) else cell
+    return cell not in ("", "[]", []) if isinstance(cell, str | list) else cell is not None
+
+
+def as_lists(cells: pa.ChunkedArray, table: Table) -> pa.ChunkedArray:
     """Cells such as ``['a', 'b']``, which is how pandas writes lists, as lists. Other cells stay as they are."""
+    nested = pc.match_substring_regex(cells, r"(?s)^\[.*[\[{(]")
+    for row in pc.indices_nonzero(nested).to_pylist():
+        if limits.deep_bracket(cells[row].as_py()) is not None:
+            raise limits.too_deep(table.where(row))
     if not pc.all(pc.match_substring_regex(cells, r"^(\[.*\])?$")).as_py():
         return cells
     try:
@@ -73,7 +98,7 @@ def _parsed(cells: pa.ChunkedArray, table: Table, column: int, decimal: str | No
             raise InputError(f"{stray}. Mend or empty that cell, or pass the right decimal=.")
         if not any(re.search("[|,; ]", value) for value in filled if value[0].isdigit()):
             table.notes.append(f"{stray}, so all of the labels were read as names.")
-    if not is_text((lists := as_lists(cells)).type):
+    if not is_text((lists := as_lists(cells, table)).type):
         return lists
     several = any(re.search("[|,;]", value) for value in filled)  # then an empty cell means no class
     names = [unicodedata.normalize("NFC", value).replace("\xa0", " ") or ("" if several else None) for value in values]

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import datasets
+import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from recipes.data import glue, readers, squad
+from recipes.data import columns, glue, readers, squad
 from recipes.data.columns import Column, plain
 from recipes.data.rows import recorded, standard
 from recipes.data.table import Table, from_frame, from_items
-from recipes.errors import InputError, first_line, unknown
+from recipes.errors import InputError, first_line, require_flags, unknown
 from recipes.progress import waiting
 
 Data: TypeAlias = str | os.PathLike | Sequence[Any] | pd.DataFrame | pd.Series | datasets.Dataset | datasets.DatasetDict
@@ -55,15 +55,18 @@ def load_data(
         options: ``encoding``, ``delimiter``, ``decimal``, ``header``, ``quoting`` and ``sheet``, for a file that can
             be read in more than one way. An error or ``data_notes`` says when one is needed.
     """
-    asked, settings = {"text": text, "text_pair": text_pair, "label": label}, readers.FileOptions.checked(options)
+    require_flags(multi_label=multi_label)
+    asked, settings = columns.checked(text=text, text_pair=text_pair, label=label), readers.FileOptions.checked(options)
     ours = partial(standard, asked=asked, decimal=settings.decimal, name=None, multi_label=multi_label)
     if isinstance(data, str | os.PathLike):
         name = os.fspath(data)
         path = Path(os.path.expanduser(name))
         if name in NAMES and (isinstance(data, str) or not os.path.exists(path)):
-            if given := [key for key, value in (asked | options).items() if value not in (None, "", False)]:
+            if given := [
+                key for key, value in (asked | options).items() if value not in (None, "") and value is not False
+            ]:
                 raise InputError(f"{given[0]}= is for your own rows; drop it for {name!r}, or pass './{name}'.")
-            return _named(name).remove_columns("label") if label is False else _named(name)
+            return _named(name).remove_columns("label") if asked["label"] is False else _named(name)
         with waiting("Reading the data"):
             if name and os.path.exists(path):
                 tables, name = _local(path, settings, asked), Path(os.path.abspath(path)).name
@@ -78,7 +81,9 @@ def load_data(
     if isinstance(data, pd.DataFrame):
         return datasets.DatasetDict(train=ours(from_frame(data)))
     if isinstance(data, list | tuple):
-        data = _from_list(data)
+        table = from_items("the list", data, range(len(data)))
+        table.features = {}
+        return datasets.DatasetDict(train=ours(table, decimal=None, given=datasets.Dataset.from_dict({})))
     if isinstance(data, datasets.Dataset):
         data = {"train": data}
     if not isinstance(data, dict) or not all(isinstance(rows, datasets.Dataset) for rows in data.values()):
@@ -96,7 +101,7 @@ def load_alike(sources: Sequence[Data], **options: Any) -> list[datasets.Dataset
     """Load each with those of the options that can apply to it. One that applies to none is an error."""
 
     def takes(source: Data, option: str) -> bool:
-        if option == "multi_label" or options[option] is False:
+        if option == "multi_label" or isinstance(options[option], bool | np.bool_):
             return True
         if isinstance(source, str | os.PathLike):
             return not isinstance(source, str) or source not in NAMES
@@ -252,13 +257,3 @@ def _alike(splits: dict[str, datasets.Dataset]) -> datasets.DatasetDict:
             features = datasets.Features(splits[split].features | {"label": datasets.Value(wider)})
             splits[split] = splits[split].cast(features, keep_in_memory=True)
     return datasets.DatasetDict(splits)
-
-
-def _from_list(items: Sequence[Any]) -> datasets.Dataset:
-    table = from_items("the list", items, range(len(items)))
-    try:
-        return datasets.Dataset.from_dict(dict(zip(table.names, map(list, table.columns), strict=True)))
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-        raise InputError(
-            f"The list's items don't make a table ({first_line(error)}). Give every row the same kinds of value."
-        ) from error

@@ -6,12 +6,13 @@ import json
 import re
 from dataclasses import dataclass, fields
 from itertools import groupby, islice
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from recipes.data import contents, grids, squad
+from recipes.data import contents, doubts, grids, limits, squad
 from recipes.data.table import Table, counted, from_items
 from recipes.errors import InputError, first_line, unknown
 
@@ -34,6 +35,13 @@ class FileOptions:
     def checked(cls, options: dict[str, Any]) -> FileOptions:
         for name in options.keys() - FILE_OPTIONS:
             raise unknown("argument", name, ("text", "text_pair", "label", *FILE_OPTIONS))
+        for name, value in options.items():
+            numbered = name in ("header", "sheet")
+            if isinstance(value, bool) or not isinstance(value, (str | Integral | None) if numbered else (str | None)):
+                fix = {"header": "the header's line, counted from 1, or 0 if there is none"}.get(name, "a string")
+                raise InputError(
+                    f"{name}={value!r} doesn't fit; pass {fix}{' or a number from 1' * (name == 'sheet')}."
+                )
         given = {name: str(value) for name, value in options.items() if value is not None}
         if given.get("delimiter") in ("\\t", "tab"):
             given["delimiter"] = "\t"
@@ -90,12 +98,26 @@ def _read(path: Path, options: FileOptions, wanted: set[str]) -> Table:
         kind in (".csv", ".tsv") or options.delimiter or options.header or (not told and grids.has_header(raw, wanted))
     ):
         table = grids.read_delimited(raw, name, wanted, options.delimiter, options.header, options.quoting)
+        notes += doubts.mixed_line_ends(table, raw)
     else:
-        texts = [line.strip() for line in contents.lines(raw)]
-        table = Table(name, ["text"], [texts], range(1, len(texts) + 1), "line")
-        if all("\t" in text for text in texts if text):
-            notes.append(f"Each line of {name} was read as one text; if its tabs divide columns, pass delimiter='tab'.")
+        table = _plain(raw, name)
+        notes += doubts.mixed_line_ends(table, raw)
     table.notes[:0] = notes
+    return table
+
+
+def _plain(utf8: bytes, name: str) -> Table:
+    texts, stripped = [], []
+    for number, line in enumerate(contents.lines(utf8), 1):
+        texts.append(text := line.strip())
+        if text and text != line.rstrip("\r\n"):
+            stripped.append(number)
+    table = Table(name, ["text"], [texts], range(1, len(texts) + 1), "line")
+    if stripped:
+        table.notes.append(
+            f"Stripped the spaces round {counted(len(stripped), 'text')} in {name}, starting at line {stripped[0]}; "
+            "a CSV or JSON Lines file keeps them."
+        )
     return table
 
 
@@ -103,9 +125,12 @@ def _parquet(raw: bytes, name: str) -> Table:
     import pyarrow.parquet as pq
 
     file, batches, size = pq.ParquetFile(pa.BufferReader(raw)), [], 0
-    contents.check_size(sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)), name)
+    groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+    limits.check_rows(file.metadata.num_rows, name)
+    limits.check_size(sum(group.total_byte_size for group in groups), name)
+    limits.check_cells(sum(group.column(i).num_values for group in groups for i in range(group.num_columns)), name)
     for batch in file.iter_batches(1024):  # the recorded size counts a repeated value once
-        contents.check_size(size := size + batch.nbytes, name)
+        limits.check_size(size := size + batch.nbytes, name)
         batches.append(batch)
     rows = pa.Table.from_batches(batches, file.schema_arrow)
     table = Table(name, rows.column_names, rows.columns, range(1, len(rows) + 1))
@@ -114,6 +139,7 @@ def _parquet(raw: bytes, name: str) -> Table:
 
 
 def _json(utf8: bytes, name: str) -> Table:
+    limits.check_cells(sum(map(utf8.count, (b",", b"[", b"{"))), name)
     line = 0
     try:
         try:
@@ -128,10 +154,15 @@ def _json(utf8: bytes, name: str) -> Table:
             return from_items(name, list(items.values()), list(items), "line")
     except json.JSONDecodeError as error:
         raise InputError(f"Line {line or error.lineno} of {name} is not JSON ({error.msg}). Mend it.") from error
+    except RecursionError as error:
+        whole = utf8.decode()
+        line = line or contents.line_after(whole[: limits.deep_bracket(whole)])
+        raise limits.too_deep(f"Line {line} of {name}") from error
     if isinstance(content, dict):
         content = _unwrapped(content, name)
     if not isinstance(content, list):
         raise InputError(f"{name} holds one value, not rows. Save a list of records or of strings.")
+    limits.check_rows(len(content), name)
     return from_items(name, content, range(1, len(content) + 1), "record")
 
 
@@ -179,11 +210,11 @@ def _conll(utf8: bytes, name: str) -> Table:
         b"\t" in utf8,
         0,
     )
-    for blank, group in groupby(enumerate(contents.lines(utf8), 1), lambda item: not item[1].strip(" \t\n")):
+    for blank, group in groupby(enumerate(contents.lines(utf8), 1), lambda item: not item[1].strip(" \t\r\n")):
         words: list[str] = []
         tags = []
         for number, line in () if blank else group:
-            cells = re.split(r" *\t[ \t]*" if "\t" in line.strip() else " +", line.strip(" \t\n"))
+            cells = re.split(r" *\t[ \t]*" if "\t" in line.strip() else " +", line.strip(" \t\r\n"))
             if line.startswith("#") and (("\t" not in line and len(cells) != width) if tabs else " = " in line):
                 comments += 1
             elif cells[0] != "-DOCSTART-":

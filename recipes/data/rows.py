@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recipes.data import columns, contents
-from recipes.data.labels import as_lists, read_labels
+from recipes.data import columns, doubts, limits
+from recipes.data.labels import as_lists, read_labels, refuse_spans
 from recipes.data.table import Table, counted, is_list, is_text
 from recipes.errors import InputError
 
@@ -46,6 +46,9 @@ def standard(
     flags = [columns.find(table, "label", column) for column in asked.pop("label")] if several else []
     chosen = columns.choose(table, asked, released=given is not None, taken=flags, unlabelled=unlabelled)
     cells = {ours: _texts(table, i, ours) for ours, i in chosen.items() if ours != "label"}
+    doubts.refuse_fasttext(table, cells["text"])
+    if "label" in chosen and "text_pair" not in chosen and not table.features:
+        refuse_spans(table, chosen["label"])
     known = table.features or (datasets.Features.from_arrow_schema(table.schema) if table.schema else {})
     features = {}
     if flags:
@@ -84,12 +87,14 @@ def standard(
             )
             keep &= ~gaps
         if given is None and is_text(values.type):
-            long = pc.index(pc.greater(pc.utf8_length(values), contents.MAX_CELL), True).as_py()
+            long = pc.index(pc.greater(pc.utf8_length(values), limits.MAX_CELL), True).as_py()
             if long >= 0:
-                raise contents.too_long(table.where(long))
+                raise limits.too_long(table.where(long))
     if not keep.any():
         raise InputError(f"No row of {table.source} is whole. {table.notes[-1]} Choose columns with text= or label=.")
     _check_tags(table, cells, keep)
+    if given is None:
+        table.notes += doubts.about_rows(table, [*chosen.values(), *flags], cells["text"], keep)
 
     rows = pa.table(cells) if keep.all() else pa.table(cells).filter(keep)
     info = datasets.DatasetInfo() if given is None else given.info.copy()
@@ -110,7 +115,7 @@ def _texts(table: Table, column: int, ours: str) -> pa.ChunkedArray:
     if cells.null_count == len(cells) or str(cells.type) == "string_view":
         return cells.cast(pa.string())
     if is_text(cells.type) and table.features is None and columns.plain(table.names[column]) in columns.WORDS:
-        cells = as_lists(cells)
+        cells = as_lists(cells, table)
     if not is_text(cells.type) and not (ours == "text" and is_list(cells.type) and is_text(cells.type.value_type)):
         raise InputError(f"The column {table.names[column]!r} holds {cells.type}, not text. Name another with {ours}=.")
     return cells

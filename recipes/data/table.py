@@ -2,49 +2,104 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+import reprlib
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
+import datasets
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from recipes.data import limits
 from recipes.errors import InputError, first_line
+
+_UNFIT = (pa.ArrowException, TypeError, ValueError, OverflowError)  # what Arrow raises for values that it can't hold
+
+
+@dataclass
+class Sparse:
+    """A column that most rows lack. It takes memory only for the cells that are there."""
+
+    numbers: Sequence[int]  # of all the table's rows
+    gap: str | None = None
+    rows: list[int] = field(default_factory=list)
+    values: list[Any] = field(default_factory=list)
+
+    def add(self, row: int, value: Any) -> None:
+        self.rows.append(row)
+        self.values.append(value)
+
+    def __iter__(self) -> Iterator[Any]:
+        filled = dict(zip(self.rows, self.values, strict=True))
+        return (filled.get(row, self.gap) for row in range(len(self.numbers)))
 
 
 @dataclass
 class Table:
     source: str  # for messages: a file's name, or "the 'train' split"
     names: list[str]
-    columns: list[Any]  # Python sequences or Arrow arrays; only those in use are ever converted
+    columns: list[Any]  # Python sequences, Sparse or Arrow arrays; only those in use are ever converted
     numbers: Sequence[int]  # of each row, as the user would count it
     unit: str = "row"
     notes: list[str] = field(default_factory=list)
     delimiter: str | None = None
-    features: dict[str, Any] | None = None  # of a Dataset, whose types are kept
+    features: dict[str, Any] | None = None  # of a Dataset, whose types are kept; empty for a list, whose types are too
     schema: pa.Schema | None = None  # of a Parquet file, which may name the classes
+    short: list[int] = field(default_factory=list)  # the rows of delimited text that lack their last cells
 
     def where(self, row: int) -> str:
         return f"{self.unit.capitalize()} {self.numbers[row]} of {self.source}"
 
     def cells(self, column: int) -> pa.ChunkedArray:
-        """One column in Arrow. Numbers among strings become strings."""
+        """One column in Arrow."""
         values = self.columns[column]
+        if not isinstance(values, pa.ChunkedArray):
+            values = self._converted(values if isinstance(values, list) else list(values), self.names[column])
+        elif _depth(values.type) > limits.MAX_DEPTH:
+            raise limits.too_deep(f"The column {self.names[column]!r} of {self.source}")
+        return values.cast(values.type.value_type) if pa.types.is_dictionary(values.type) else values
+
+    def _converted(self, values: list[Any], name: str) -> pa.ChunkedArray:
+        if any(issubclass(kind, list | tuple | dict) for kind in set(map(type, values))):
+            for row in (row for row, value in enumerate(values) if limits.is_deep(value)):
+                raise limits.too_deep(self.where(row))
+
+        def fails(last: int) -> bool:
+            try:
+                self._arrow(values[: last + 1])
+            except _UNFIT:
+                return True
+            return False
+
         try:
-            if not isinstance(values, pa.ChunkedArray):
-                try:
-                    values = pa.array(values, from_pandas=True)
-                except (pa.ArrowException, OverflowError):
-                    values = pa.array([_as_text(value) for value in values], from_pandas=True)
-        except (pa.ArrowException, ValueError, OverflowError) as error:
+            return self._arrow(values)
+        except _UNFIT as error:
+            row = bisect_left(range(len(values) - 1), True, key=fails)
+            if half := re.search(r"(?<!\\)\\ud[89a-f]\w\w", repr(values[row])):
+                raise InputError(
+                    f"{self.where(row)} has half of a character in {name!r}: the lone surrogate {half[0]}, as when a "
+                    "text is cut inside an emoji. Delete that half, or the row."
+                ) from error
             raise InputError(
-                f"Can't read the column {self.names[column]!r} of {self.source} ({first_line(error)}). "
-                "Give it the same kind of value in every row."
+                f"{self.where(row)} has {reprlib.repr(values[row])} in {name!r}, which doesn't fit in one column with "
+                f"the rest ({first_line(error)}). Give every row, and every item of a list, the same kind of value."
             ) from error
-        if pa.types.is_dictionary(values.type):
-            values = values.cast(values.type.value_type)
-        return values if isinstance(values, pa.ChunkedArray) else pa.chunked_array([values])
+
+    def _arrow(self, values: list[Any]) -> pa.ChunkedArray:
+        """In a file or a DataFrame, numbers among strings become strings. A list is read as ``datasets`` reads it."""
+        if self.features is not None:
+            return datasets.Dataset.from_dict({"cells": values}).data.column(0)
+        try:
+            cells = pa.array(values, from_pandas=True)
+        except (pa.ArrowException, OverflowError):
+            cells = pa.array([_as_text(value) for value in values], from_pandas=True)
+        return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])
 
 
 def from_items(source: str, items: Sequence[Any], numbers: Sequence[int], unit: str = "row") -> Table:
@@ -54,8 +109,13 @@ def from_items(source: str, items: Sequence[Any], numbers: Sequence[int], unit: 
     if odd := next((row for row, kind in enumerate(kinds) if kind is not kinds[0]), 0):
         raise InputError(f"{table.where(odd)} is not laid out like the first. Give every row the same form.")
     if dict in kinds:
-        keys = dict.fromkeys(key for item in items for key in item)
-        table.names, table.columns = list(map(str, keys)), [[item.get(key) for item in items] for key in keys]
+        counts = Counter(chain.from_iterable(items))
+        common = {key: [item.get(key) for item in items] for key, count in counts.items() if count > len(items) // 8}
+        rare: dict[Any, Sparse] = defaultdict(lambda: Sparse(numbers))
+        for row, item in enumerate(items if len(common) < len(counts) else ()):
+            for key in item.keys() - common.keys():
+                rare[key].add(row, item[key])
+        table.names, table.columns = list(map(str, counts)), [common.get(key) or rare[key] for key in counts]
     elif list in kinds and set(map(len, items)) in ({2}, {3}):
         texts = sum(isinstance(cell, str) for cell in items[0][:2])
         if len(items[0]) == 2 or isinstance(items[0], tuple) or not isinstance(items[0][2], str):
@@ -69,6 +129,11 @@ def from_frame(frame: pd.DataFrame) -> Table:
     return Table("the DataFrame", names, [column.tolist() for _, column in frame.items()], range(len(frame)))
 
 
+def filled_cells(column: Any) -> Iterator[tuple[int, Any]]:
+    """Each row and its cell, in a time that follows the cells that the column holds."""
+    return zip(column.rows, column.values, strict=True) if isinstance(column, Sparse) else enumerate(column)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -79,6 +144,13 @@ def is_text(kind: pa.DataType) -> bool:
 
 def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _depth(kind: pa.DataType) -> int:
+    depth, level = 0, [kind]
+    while level := [one.field(i).type for one in level for i in range(one.num_fields)]:
+        depth += 1
+    return depth
 
 
 def _as_text(value: Any) -> Any:
