@@ -106,7 +106,7 @@ def require_outputs(model: Any) -> None:
     if found != (wanted := {ANSWER: (2, 5), TOKEN: (2, 5, count)}.get(str(head), (2, count))):
         raise InputError(
             f"For 2 texts of 5 tokens, this {name} gives {shapes}, but {head} needs logits of shape {wanted}. Set "
-            f"config.num_labels to its number of outputs, and end its class's name as one of {', '.join(CLASS_ENDINGS)}."
+            f"config.num_labels to its number of outputs, and end its class's name with {', '.join(CLASS_ENDINGS)}."
         )
 
 
