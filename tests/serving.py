@@ -5,11 +5,12 @@ import io
 import re
 
 
-def served(out):
-    """The names that the code defines."""
+def served(out, light=True):
+    """The names that the code defines. Unless ``light``, it may use transformers' tokenizer."""
     *export, code = re.findall(r"```python\n(.*?)```", (out / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     assert len(export) == (out / "model.h5").exists()
-    assert not re.search(r"import (torch|recipes|transformers)|from (torch|recipes|transformers)", code)
+    heavy = "torch|recipes|transformers" if light else "torch|recipes"
+    assert not re.search(rf"import ({heavy})|from ({heavy})", code)
     names = {}
     with contextlib.chdir(out), contextlib.redirect_stdout(io.StringIO()):
         exec("".join(export), {})

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from recipes.goals.snippets import snippet
 from recipes.measure import Report, render
-from recipes.tasks import Classification, Regression, Task, TokenClassification
+from recipes.tasks import Classification, QuestionAnswering, Regression, Task, TokenClassification
 
 _PAGE = """\
 # Compressed model
@@ -15,7 +16,7 @@ _PAGE = """\
 
 {first}## Run it
 
-After `pip install onnxruntime {library}`, in this folder:
+After `pip install "onnxruntime>=1.21" {library}`, in this folder:
 
 ```python
 import os
@@ -25,6 +26,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime sends usage d
 import numpy as np
 import onnxruntime
 {load}
+if [int(number) for number in onnxruntime.__version__.split(".")[:2]] < [1, 21]:
+    raise RuntimeError("onnxruntime before 1.21 gets padded batches wrong. Run: pip install -U onnxruntime")
 session = onnxruntime.InferenceSession("{graph}", providers=["CPUExecutionProvider"])
 
 
@@ -66,8 +69,11 @@ def tokenize(texts):
 )
 _TRANSFORMERS = (
     'from transformers import AutoTokenizer\n\ntokenizer = AutoTokenizer.from_pretrained(".")',
-    "def tokenize(texts):\n    return tokenizer(texts, padding=True, truncation=True)\n",
+    "def tokenize(texts):\n    return tokenizer(texts, padding=True, truncation=True, return_attention_mask=True)\n",
 )
+_OFFSET_IMPORTS = "import re\nimport unicodedata\nfrom types import SimpleNamespace\nfrom typing import Any\n"
+# Control characters, and the lone surrogates that stand for the bytes of a file name that is not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def readme(report: Report, *, pairs: bool, classes: Sequence[str], task: Task | None = None) -> str:
@@ -77,15 +83,20 @@ def readme(report: Report, *, pairs: bool, classes: Sequence[str], task: Task | 
     task = task or (
         Classification((), (), tuple(classes), tuple(range(len(classes)))) if classes else Regression((), ())
     )
-    use = snippet(task, classes, pairs=pairs, batch_size=report.batch_size, max_length=report.max_length)
+    use = snippet(task, classes, pairs=pairs, batch_size=report.batch_size, max_length=report.max_length, light=light)
+    imports = "import re\n" if isinstance(task, TokenClassification) else ""
+    windowed = isinstance(task, QuestionAnswering | TokenClassification)
+    if windowed and not light:
+        imports = _OFFSET_IMPORTS
+    pieces = any(name.endswith((".model", ".spm")) for name in report.files)
     small = report.goal == "size"
     return _PAGE.format(
         first=_UNPACK * small,
         graph="fast.onnx" if small else "model.onnx",
         measured="on `model.h5`" if small else f"with `batch_size={report.batch_size}`",
-        table=render.markdown(report),
-        library="tokenizers" if light else "transformers",
-        imports="import re\n" if isinstance(task, TokenClassification) else "",
+        table=_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], render.markdown(report)),
+        library="tokenizers" if light else "transformers" + " sentencepiece protobuf" * pieces,
+        imports=imports,
         load=load,
-        use=f"{tokenize}\n\n{use}" if "tokenize(" in use else use,
+        use=use if windowed else f"{tokenize}\n\n{use}",
     )

@@ -2,18 +2,67 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from recipes.tasks import ClassTask, Embedding, MultiLabel, QuestionAnswering, Regression, Reranking, Task
+from recipes.measure.predictor import _ATTENTION_CELLS, BULK_BATCH
+from recipes.tasks import ClassTask, Embedding, MultiLabel, QuestionAnswering, Regression, Reranking, Task, offsets
+from recipes.tasks.cross_encoder import CrossEncoding
 from recipes.tasks.token_classification import WORD, TokenClassification
 
+_LISTED = '''\
+def listed(items, what="a text", fits=lambda item: isinstance(item, str)):
+    """A string, a list, a tuple, a generator, an array or a Series, as a list. Anything else is refused."""
+    items = items.tolist() if hasattr(items, "tolist") else items
+    if isinstance(items, (bytes, dict, set)) or hasattr(items, "columns") or not hasattr(items, "__iter__"):
+        raise TypeError(f"Got a {{type(items).__name__}}. Pass {{what}}, or a list of them.")
+    items = [items] if isinstance(items, str) else [x.tolist() if hasattr(x, "tolist") else x for x in items]
+    for i, item in enumerate(items):
+        if not fits(item):
+            raise TypeError(f"Item {{i}} is {{item!r:.60}}. Pass {{what}}, or a list of them.")
+    return items
+
+
+def batched(items, size):
+    if size < 1:
+        raise ValueError(f"batch_size is {{size}}. Pass 1 or more.")
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+'''
+_STRINGS = """\
+def strings(item):
+    return isinstance(item, (list, tuple)) and all(isinstance(x, str) for x in item)
+
+
+"""
+_PAIRS = """\
+def paired(pairs):
+    pairs = [pairs] if isinstance(pairs, tuple) and pairs and strings(pairs) else pairs
+    return listed(pairs, "a (text, text) tuple", lambda item: strings(item) and len(item) == 2)
+
+
+"""
+_BY_LENGTH = '''\
+def by_length(lengths, size):
+    """Batches of positions, from the shortest input up. Long inputs get smaller batches, to save memory."""
+    batches = []
+    for i in np.argsort(lengths, kind="stable"):
+        if not batches or len(batches[-1]) >= min(size, {cells} // max(1, lengths[i]) ** 2):
+            batches.append([])
+        batches[-1].append(i)
+    return batches
+
+
+'''
 _PREDICT = '''\
 def predict(texts, batch_size={batch_size}):
     """{returns} for each {item}. Each is cut at {max_length} tokens."""
-    texts = [texts] if isinstance(texts, str) else list(texts)
-    batches = [texts[start : start + batch_size] for start in range(0, len(texts), batch_size)]
-    return np.concatenate([run(tokenize(batch))[0] for batch in batches])
+    texts = {texts}
+    batches = batched(texts, batch_size) or [[{blank}]]  # an empty result has a width too
+    return np.concatenate([run(tokenize(batch))[0] for batch in batches])[: len(texts)]
 '''
 _CLASSIFY = '''
 labels = {labels}
@@ -47,25 +96,29 @@ _SCORE = '''
 
 def score(texts):
     """One number for each{like}."""
-    x = predict({prompted})[:, 0]
+    x = predict(texts)[:, 0].astype(float)
     return {activation}
 
 
 print(score({example}))
 '''
 _RANK = '''\
-def predict(pairs, batch_size=32):
+def predict(pairs, batch_size={bulk}):
     """In place of CrossEncoder.predict: a score for each (query, passage). Each is cut at {max_length} tokens."""
-    pairs = [({prompt}query, passage) for query, passage in pairs]
-    batches = [pairs[start : start + batch_size] for start in range(0, len(pairs), batch_size)]
-    x = np.concatenate([run(tokenize(batch))[0][:, 0] for batch in batches])
+    pairs = [({prompt}query, passage) for query, passage in paired(pairs)]
+    lengths = [sum(mask) for some in batched(pairs, batch_size) for mask in tokenize(some)["attention_mask"]]
+    x = np.zeros(len(pairs))
+    for batch in by_length(lengths, batch_size):
+        x[batch] = run(tokenize([pairs[i] for i in batch]))[0][:, 0]
     return {activation}
 
 
 def rank(query, passages):
     """In place of CrossEncoder.rank: the best passage first."""
-    scores = predict([(query, passage) for passage in passages])
-    return [{{"corpus_id": int(i), "score": float(scores[i])}} for i in np.argsort(-scores)]
+    if not isinstance(query, str):
+        raise TypeError(f"The query is {{query!r:.60}}. Pass one text.")
+    scores = predict([(query, passage) for passage in listed(passages)])
+    return [{{"corpus_id": int(i), "score": float(scores[i])}} for i in np.argsort(-scores, kind="stable")]
 
 
 print(rank("Who keeps bees?", ["Ada grows figs.", "Omar keeps bees."]))
@@ -75,58 +128,99 @@ def encode(texts, prompt={default}, batch_size={batch_size}):
     """In place of SentenceTransformer.encode: a vector for each text. Each is cut at {max_length} tokens."""
     if isinstance(texts, str):
         return encode([texts], prompt)[0]
-    texts = [prompt + text for text in texts]
-    batches = [texts[start : start + batch_size] for start in range(0, len(texts), batch_size)]
-    return np.concatenate([run(tokenize(batch))[0] for batch in batches])
+    texts = [prompt + text for text in listed(texts)]
+    batches = batched(texts, batch_size) or [["a"]]  # an empty result has a width too
+    return np.concatenate([run(tokenize(batch))[0] for batch in batches])[: len(texts)]
 
 
 queries = encode(["Who keeps bees?"]{query})
 documents = encode(["Ada grows figs.", "Omar keeps bees."]{document})
 print(queries.shape, documents.shape)  # compare them by {similarity}
 '''
-_WINDOWS = '''\
+# How a tokenizer.json gives an uncut input. Other tokenizers get the source of recipes.tasks.offsets.
+_LOCATE = """\
+def locate(tokenizer, *texts):
+    return tokenizer.encode(*(text if isinstance(text, str) else " ".join(text) for text in texts))
+
+
+pad_id = tokenizer.padding["pad_id"]
 tokenizer.no_truncation()
 tokenizer.no_padding()
+"""
+_WINDOWS = '''
 
-
-def windows(whole, part, stride):
-    """The positions of each window's tokens, and where among them that part of the input is. Neighbours overlap."""
-    inside = [i for i, own in enumerate(whole.sequence_ids) if own == part]
-    if not inside:
-        return
-    before, after = list(range(inside[0])), list(range(inside[-1] + 1, len(whole)))
+def windows(whole, part):
+    """Positions before, in and after each window of that part of the input. Neighbours overlap."""
+    parts = whole.sequence_ids
+    inside = [i for i, own in enumerate(parts) if own == part]
+    first = inside[0] if inside else len(parts)
+{before}
+    after = list(range(first + len(inside), len(parts)))
     room = {max_length} - len(before) - len(after)
-    shared = min(stride, room // 2)
+    shared = min({stride}, room // 2)
     for start in range(0, max(1, len(inside) - shared), room - shared):
-        window = inside[start : start + room]
-        kept = before + window + after
-        ids, types = whole.ids, whole.type_ids
-        columns = {{"input_ids": [[ids[i] for i in kept]], "token_type_ids": [[types[i] for i in kept]]}}
-        outputs = run(columns | {{"attention_mask": [[1] * len(kept)]}})
-        yield window, [output[0, len(before) : len(before) + len(window)] for output in outputs]
+        yield before, inside[start : start + room], after
+
+
+def read(wholes, part):
+    """For each input, the positions and the logits of each of its windows."""
+    cuts = [(row, *cut) for row, whole in enumerate(wholes) for cut in windows(whole, part)]
+    inputs = []
+    for row, before, inside, after in cuts:
+        ids, types = wholes[row].ids, wholes[row].type_ids
+        inputs.append([(ids[i], types[i], 1) for i in before + inside + after])
+    outputs, found = {{}}, [[] for _ in wholes]
+    for batch in by_length([len(x) for x in inputs], max({bulk}, len(wholes))):
+        width = max(1, len(inputs[batch[-1]]))
+        padded = np.array([inputs[i] + [(pad_id, 0, 0)] * (width - len(inputs[i])) for i in batch])
+        columns = dict(zip(["input_ids", "token_type_ids", "attention_mask"], padded.transpose(2, 0, 1)))
+        outputs.update(zip(batch, zip(*run(columns))))
+    for i, (row, before, inside, _) in enumerate(cuts):
+        if inside:
+            found[row].append((inside, [x[len(before) : len(before) + len(inside)] for x in outputs[i]]))
+    return found
 
 
 def softmax(x):
     odds = np.exp(x - x.max(axis=-1, keepdims=True))
     return odds / odds.sum(axis=-1, keepdims=True)
 '''
+_CUT_QUESTION = """\
+    asked = [i for i, own in enumerate(parts) if own == 0]
+    cut = set(asked[min({question_tokens}, ({max_length} - parts.count(None)) // 2) :])  # the end of a long question
+    before = [i for i in range(first) if i not in cut]"""
 _ANSWER = '''
 
-def answer(question, context):
-    """In place of transformers' pipeline("question-answering"). The context may have any length."""
-    asked = tokenizer.encode(question.strip(), add_special_tokens=False)
-    asked.truncate({question_tokens})
-    whole = tokenizer.post_process(asked, tokenizer.encode(context, add_special_tokens=False))
-    best, found, offsets = -np.inf, {{"score": 0.0, "start": 0, "end": 0, "answer": ""}}, whole.offsets
-    for window, (starts, ends) in windows(whole, 1, {stride}):
+def best_answer(context, offsets, outputs):
+    best, found = -np.inf, {{"score": 0.0, "start": 0, "end": 0, "answer": ""}}
+    for window, (starts, ends) in outputs:
         lengths = np.arange(len(window)) - np.arange(len(window))[:, None]
         sums = np.where((lengths >= 0) & (lengths < {answer_tokens}), starts[:, None] + ends, -np.inf)
         first, last = np.unravel_index(sums.argmax(), sums.shape)
         if sums[first, last] > best:
             best, end = sums[first, last], offsets[window[last]][1]
             text = context[offsets[window[first]][0] : end].lstrip()
+            start, text = end - len(text), text.rstrip()
             score = float(softmax(starts)[first] * softmax(ends)[last])
-            found = {{"score": score, "start": end - len(text), "end": end, "answer": text}}
+            found = {{"score": score, "start": start, "end": start + len(text), "answer": text}}
+    return found
+
+
+def answer(question, context, batch_size={batch_size}):
+    """In place of transformers' pipeline("question-answering"). A context may have any length. Lists give a list."""
+    if isinstance(question, str) and isinstance(context, str):
+        return answer([question], [context])[0]
+    questions, contexts, found = listed(question), listed(context), []
+    if isinstance(question, str):
+        questions *= len(contexts)
+    if isinstance(context, str):
+        contexts *= len(questions)
+    if len(questions) != len(contexts):
+        raise ValueError(f"Got {{len(questions)}} questions and {{len(contexts)}} contexts. Pass as many of each.")
+    for batch in batched(list(zip(questions, contexts)), batch_size):
+        wholes = [locate(tokenizer, asked.strip(), text) for asked, text in batch]
+        for (_, text), whole, outputs in zip(batch, wholes, read(wholes, 1)):
+            found.append(best_answer(text, whole.offsets, outputs))
     return found
 
 
@@ -138,27 +232,48 @@ tags = {tags}
 WORD = r"{word}"
 
 
-def entities(text):
-    """In place of transformers' pipeline("ner", aggregation_strategy="first"). The text may have any length."""
-    whole, pieces = tokenizer.encode(text), {{}}
-    for window, (logits,) in windows(whole, 0, {stride}):
-        for i, (position, row) in enumerate(zip(window, softmax(logits))):
+def group(text, offsets, outputs):
+    if isinstance(text, str):
+        words = [word.span() for word in re.finditer(WORD, text)]
+    else:
+        ends = np.cumsum([len(word) + 1 for word in text]).tolist()
+        text, words = " ".join(text), [(end - 1 - len(word), end - 1) for word, end in zip(text, ends)]
+    best = {{}}
+    for window, (logits,) in outputs:
+        for i, (position, row) in enumerate(zip(window, logits)):
             margin = min(i, len(window) - 1 - i)  # a piece is read where it has the most text on both sides
-            if margin > pieces.get(position, (-1,))[0]:
-                pieces[position] = margin, position, row
-    offsets = whole.offsets
-    owners = {{at: piece for piece in reversed(pieces.values()) for at in range(*offsets[piece[1]])}}
-    found, open_kind, taken = [], None, None
-    for word in re.finditer(WORD, text):
-        _, position, row = next((owners[at] for at in range(*word.span()) if at in owners), (0, None, None))
-        place, _, kind = ("O" if row is None else tags[row.argmax()]).partition("-")
-        if kind and kind == open_kind and (place in "IE" or (place == "B" and position == taken)):
-            found[-1]["end"] = word.end()
-            found[-1]["score"].append(row.max())
+            if margin > best.get(position, (-1,))[0]:
+                best[position] = margin, offsets[position], row
+    pieces, found, at, open_kind, taken = list(best.values()), [], 0, None, None
+    for start, end in words:
+        while at < len(pieces) and pieces[at][1][1] <= start:
+            at += 1
+        if at == len(pieces) or pieces[at][1][0] >= end:
+            open_kind = None
+            continue
+        place, _, kind = tags[pieces[at][2].argmax()].partition("-")
+        score = softmax(pieces[at][2]).max()
+        if kind and kind == open_kind and (place in "IE" or (place == "B" and at == taken)):
+            found[-1]["end"] = end
+            found[-1]["score"].append(score)
         elif kind:
-            found.append({{"entity_group": kind, "score": [row.max()], "start": word.start(), "end": word.end()}})
-        open_kind, taken = kind if place in "BI" else None, position
+            found.append({{"entity_group": kind, "score": [score], "start": start, "end": end}})
+        open_kind, taken = kind if place in "BI" else None, at
     return [one | {{"score": float(np.mean(one["score"])), "word": text[one["start"] : one["end"]]}} for one in found]
+
+
+def entities(text, batch_size={batch_size}):
+    """In place of transformers' pipeline("ner", aggregation_strategy="first"). A text may have any length.
+
+    A list of texts gives a list. In it, a text may be a list of words: entities([["Omar", "keeps", "bees"]]).
+    """
+    if isinstance(text, str):
+        return entities([text])[0]
+    found = []
+    for batch in batched(listed(text, fits=lambda item: isinstance(item, str) or strings(item)), batch_size):
+        wholes = [locate(tokenizer, one) for one in batch]
+        found += map(group, batch, [whole.offsets for whole in wholes], read(wholes, 0))
+    return found
 
 
 print(entities("Omar Haddad keeps bees in Lisbon."))
@@ -166,38 +281,50 @@ print(entities("Omar Haddad keeps bees in Lisbon."))
 _ACTIVATIONS = {"Identity": "x", "Sigmoid": "np.exp(-np.logaddexp(0, -x))", "Tanh": "np.tanh(x)"}
 
 
-def snippet(task: Task, classes: Sequence[str], *, pairs: bool, batch_size: int, max_length: int) -> str:
-    """Code that may call ``tokenize(texts)`` and ``run(columns)``."""
-    sizes = {"batch_size": batch_size, "max_length": max_length}
-    if isinstance(task, QuestionAnswering):
-        question = min(task.question_tokens, (max_length - 3) // 2)
-        settings = {"stride": task.stride, "question_tokens": question, "answer_tokens": task.answer_tokens}
-        return (_WINDOWS + _ANSWER).format(**sizes, **settings)
-    if isinstance(task, TokenClassification):
-        return (_WINDOWS + _ENTITIES).format(**sizes, tags=_literal(list(task.tags)), word=WORD, stride=task.stride)
+def snippet(
+    task: Task, classes: Sequence[str], *, pairs: bool, batch_size: int, max_length: int, light: bool = True
+) -> str:
+    """Code that may call ``tokenize(texts)`` and ``run(columns)``. ``light`` says that there is a tokenizer.json."""
+    sizes = {"batch_size": batch_size, "max_length": max_length, "bulk": BULK_BATCH, "cells": _ATTENTION_CELLS}
+    if isinstance(task, QuestionAnswering | TokenClassification):
+        return _windowed(task, sizes, light)
     if isinstance(task, Embedding):
         default = task.settings.default_prompt
         prompts = {"query": task.settings.query_prompt, "document": task.settings.document_prompt}
         asked = {name: f", prompt={_literal(prompt)}" * (prompt != default) for name, prompt in prompts.items()}
-        return _ENCODE.format(**sizes, **asked, default=_literal(default), similarity=task.settings.similarity)
-    example = '[("The first text.", "The second text.")]' if pairs else '["A text to try.", "And another."]'
-    item = "(text, text) pair" if pairs else "text"
-    if isinstance(task, ClassTask):
-        use = (_MULTI_LABEL if isinstance(task, MultiLabel) else _CLASSIFY).format(
-            labels=_literal(list(map(str, classes))), threshold=task.threshold or 0.5, example=example
-        )
-        return f"{_PREDICT.format(**sizes, returns='A row of logits', item=item)}\n{use}"
-    assert isinstance(task, Regression | Reranking)
-    activation, prompt = (
-        _ACTIVATIONS[task.cross.activation],
-        f"{_literal(task.cross.prompt)} + " * bool(task.cross.prompt),
-    )
+        similarity = re.sub(r"\W", " ", str(task.settings.similarity))
+        return (_LISTED + _ENCODE).format(**sizes, **asked, default=_literal(default), similarity=similarity)
+    cross = getattr(task, "cross", CrossEncoding())
+    prompt, activation = f"{_literal(cross.prompt)} + " * bool(cross.prompt), _ACTIVATIONS[cross.activation]
     if isinstance(task, Reranking):
-        return _RANK.format(**sizes, prompt=prompt, activation=activation)
+        return (_LISTED + _STRINGS + _PAIRS + _BY_LENGTH + _RANK).format(**sizes, prompt=prompt, activation=activation)
+    if pairs:
+        code, example = _LISTED + _STRINGS + _PAIRS + _PREDICT, '[("The first text.", "The second text.")]'
+        texts = f"[({prompt}first, second) for first, second in paired(texts)]"
+        fields = {"item": "(text, text) pair", "blank": '("a", "a")', "texts": texts, "example": example}
+    else:
+        code, example = _LISTED + _PREDICT, '["A text to try.", "And another."]'
+        texts = f"[{prompt}text for text in listed(texts)]" if prompt else "listed(texts)"
+        fields = {"item": "text", "blank": '"a"', "texts": texts, "example": example}
+    if isinstance(task, ClassTask):
+        code += "\n" + (_MULTI_LABEL if isinstance(task, MultiLabel) else _CLASSIFY)
+        labels, threshold = _literal(list(map(str, classes))), task.threshold or 0.5
+        return code.format(**sizes, **fields, returns="A row of logits", labels=labels, threshold=threshold)
+    assert isinstance(task, Regression)
     like = ", as CrossEncoder.predict gives it" if activation != "x" or prompt else ""
-    prompted = f"[({prompt}first, second) for first, second in texts]" if prompt and pairs else "texts"
-    fields = {"like": like, "prompted": prompted, "activation": activation, "example": example}
-    return (_PREDICT + _SCORE).format(**sizes, **fields, returns="A row with one logit", item=item)
+    return (code + _SCORE).format(**sizes, **fields, returns="A row with one logit", like=like, activation=activation)
+
+
+def _windowed(task: QuestionAnswering | TokenClassification, sizes: dict[str, int], light: bool) -> str:
+    copied = (inspect.getsource(function) for function in (offsets.find_pieces, offsets.locate))
+    locate = _LOCATE if light else "\n\n".join([*copied, "pad_id = tokenizer.pad_token_id or 0\n"])
+    if isinstance(task, QuestionAnswering):
+        before = _CUT_QUESTION.format(**sizes, question_tokens=task.question_tokens)
+        helpers, use = _LISTED + _BY_LENGTH, _ANSWER.format(**sizes, answer_tokens=task.answer_tokens)
+    else:
+        before, helpers = "    before = list(range(first))", _LISTED + _STRINGS + _BY_LENGTH
+        use = _ENTITIES.format(**sizes, tags=_literal(list(task.tags)), word=WORD)
+    return helpers.format(**sizes) + locate + _WINDOWS.format(**sizes, stride=task.stride, before=before) + use
 
 
 def _literal(value: Any) -> str:

@@ -18,7 +18,7 @@ from recipes.data.squad import answer_texts, has_answers
 from recipes.errors import InputError, require_counts
 from recipes.tasks.answers import ANSWERS, answer_scores
 from recipes.tasks.base import checked_metrics
-from recipes.tasks.windows import WindowedTask, overlapping, require_offsets
+from recipes.tasks.windows import WindowedTask, encode_whole, overlapping
 
 _USE_QUESTIONS = "Pass 'squad', or rows with the columns question, context and, if you have them, answers."
 
@@ -60,17 +60,12 @@ class QuestionAnswering(WindowedTask):
         ``row`` is the window's row. ``context_start`` is the position of its first token of context, and ``offsets``
         has the characters of that token and of the context's later ones. ``question_cut`` says if the question was.
         """
-        require_offsets(tokenizer)
         padding = options.pop("padding", False)
         questions = [question.strip() for question in rows["text"]]  # some tokenizers make a token of each space
         # The tokenizer's own windows can't cut the question too, and fail if it leaves less room than the stride.
-        whole = tokenizer(
-            questions, rows["text_pair"], truncation=False, return_offsets_mapping=True, verbose=False, **options
-        )
-        offsets = whole.pop("offset_mapping")
+        whole, offsets, sequences = encode_whole(tokenizer, questions, rows["text_pair"], **options)
         windows: dict[str, list[Any]] = defaultdict(list)
-        for row in range(len(questions)):
-            parts = whole.sequence_ids(row)
+        for row, parts in enumerate(sequences):
             for before, context, after in self._windows(parts, max_length):
                 for name, values in whole.items():
                     windows[name].append([values[row][i] for i in (*before, *context, *after)])

@@ -20,7 +20,7 @@ from recipes.tasks.base import Change, checked_metrics
 from recipes.tasks.entities import OUTSIDE, find_entities, same_type, split_tag, standard_tags
 from recipes.tasks.multi_label import listed_classes
 from recipes.tasks.names import RETRAIN, model_classes, numbered
-from recipes.tasks.windows import WindowedTask, overlapping, require_offsets
+from recipes.tasks.windows import WindowedTask, encode_whole, overlapping
 
 # A run of letters or digits; or one punctuation mark, or one character of a script that has no spaces.
 WORD = r"[^\s!-/:-@\[-\x60{-~\xa1\xab\xbb\xbf\u2010-\u205e\u3000-\u9fff\uff01-\uff0f]+|\S"
@@ -81,12 +81,9 @@ class TokenClassification(WindowedTask):
         ``row`` is the window's row, ``text_start`` the position of its first piece in it and among the row's pieces,
         and ``offsets`` has its pieces' characters.
         """
-        require_offsets(tokenizer)
-        padding, texts = options.pop("padding", False), [words_of(text)[0] for text in rows["text"]]
-        whole = tokenizer(texts, truncation=False, return_offsets_mapping=True, verbose=False, **options)
-        offsets, windows = whole.pop("offset_mapping"), defaultdict[str, list[Any]](list)
-        for row in range(len(texts)):
-            parts = whole.sequence_ids(row)
+        padding, windows = options.pop("padding", False), defaultdict[str, list[Any]](list)
+        whole, offsets, sequences = encode_whole(tokenizer, rows["text"], **options)
+        for row, parts in enumerate(sequences):
             first = parts.index(0) if 0 in parts else 0
             pieces = range(first, first + parts.count(0))
             for window in overlapping(pieces, max_length - parts.count(None), self.stride):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from recipes.errors import InputError
 from recipes.tasks.base import Task
+from recipes.tasks.offsets import locate
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,17 @@ class WindowedTask(Task):
         return tokenizer.pad(windows, padding, max_length, padding_side="right", verbose=False) if padding else windows
 
 
-def require_offsets(tokenizer: Any) -> None:
-    if not tokenizer.is_fast:
-        raise InputError(
-            f"A {type(tokenizer).__name__} gives no character offsets, so its tokens can't be found in the text. "
-            "Pass a tokenizer that has a tokenizer.json."
-        )
+def encode_whole(tokenizer: Any, *columns: list[Any], **options: Any) -> tuple[Any, list[Any], list[list[int | None]]]:
+    """The model's inputs for uncut texts or pairs; each token's characters; and which text of its row each is from."""
+    if tokenizer.is_fast:
+        texts = [[text if isinstance(text, str) else " ".join(text) for text in column] for column in columns]
+        whole = tokenizer(*texts, truncation=False, return_offsets_mapping=True, verbose=False, **options)
+        return whole, whole.pop("offset_mapping"), [whole.sequence_ids(row) for row in range(len(texts[0]))]
+    rows = [locate(tokenizer, *row) for row in zip(*columns, strict=True)]
+    whole = {"input_ids": [row.ids for row in rows], "attention_mask": [[1] * len(row.ids) for row in rows]}
+    if options.get("return_token_type_ids", "token_type_ids" in tokenizer.model_input_names):
+        whole["token_type_ids"] = [row.type_ids for row in rows]
+    return whole, [row.offsets for row in rows], [row.sequence_ids for row in rows]
 
 
 def overlapping(tokens: range, room: int, stride: int) -> Iterator[range]:
