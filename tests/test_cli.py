@@ -104,5 +104,6 @@ def test_the_demo_runs_with_no_data_and_no_hub(tmp_path):
         [sys.executable, script], env=os.environ | settings, cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "NOTICE" in done.stdout and "on sample, 200 rows" in done.stdout
+    assert "NOTICE" in done.stdout and "on sample, 400 rows" in done.stdout
+    assert "Verdict: met" in done.stdout and "too few" not in done.stdout
     assert recipes.Report.load(tmp_path / "out" / "demo").rows[-1].agreement >= 0.985

@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from recipes.errors import InputError, first_line
 from recipes.models import heads
-from recipes.models.sources import find_file, load_config, loading, read_json
+from recipes.models.calling import made_up_outputs, with_named_outputs
+from recipes.models.leftovers import LOAD_IT
+from recipes.models.sources import find_file, load_config, loading, quiet_transformers, read_json
 
 MERGED = "The adapter was merged into a copy of its base model."
 _HEADS = {
@@ -39,7 +43,12 @@ class Adapter:
                 f"model's name or folder. The cause: {error}"
             ) from error
         if find_file(self.source, "config.json"):
-            return load_config(self.source, trust_code)
+            own = load_config(self.source, trust_code)
+            # The base is loaded at its own size, and grows as the adapter is merged.
+            sizes = ("vocab_size", *["num_hidden_layers"] * bool(self._settings().get("layer_replication")))
+            own.update({name: getattr(config, name) for name in sizes if hasattr(config, name)})
+            own.architectures = [*dict.fromkeys([*(own.architectures or []), *(config.architectures or [])])] or None
+            return own
         weights = self._weights()
         for name in ("classifier.weight", "classifier.out_proj.weight"):
             if (matrix := weights.get(name)) is not None and len(matrix) != config.num_labels:
@@ -51,26 +60,40 @@ class Adapter:
         import peft
 
         saved = self._weights()
+        _fit_vocabulary(base, saved)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # it only warns of missing weights, which are an error below
-                model = peft.PeftModel.from_pretrained(base, self.source, torch_device="cpu")
-                wanted = {key.removeprefix(_PREFIX) for key in peft.get_peft_model_state_dict(model, None, "default")}
+                model = peft.PeftModel.from_pretrained(base, self._folder(), torch_device="cpu")
+                state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+                wanted = {key.removeprefix(_PREFIX) for key in state}
         except (ValueError, RuntimeError, KeyError, TypeError) as error:
             raise self._unfit(first_line(error)) from error
         if odd := sorted(key for key in wanted.symmetric_difference(saved) if "lora_" in key):
             raise self._unfit(f"only one of them has {odd[0]}")
+        known = wanted | {key.removeprefix(_PREFIX) for key in model.state_dict()}
+        if extra := sorted(set(saved) - known):
+            raise InputError(
+                f"The adapter {self.source} has weights that are left over in a {type(base).__name__}: "
+                f"{', '.join(extra[:4])}. {LOAD_IT}"
+            )
         return merged(model), [key for key in untrained if key not in saved]
+
+    def _settings(self) -> dict[str, Any]:
+        return read_json(self.source, "adapter_config.json")
+
+    def _folder(self) -> str:
+        """Where its files are on this machine, so that peft needs no network."""
+        for ending in ("safetensors", "bin"):
+            if path := find_file(self.source, f"adapter_model.{ending}"):
+                return str(path.parent)
+        raise InputError(f"{self.source} has no adapter_model.safetensors. Copy the whole folder, or save it again.")
 
     def _weights(self) -> dict[str, torch.Tensor]:
         import peft
 
-        if not any(find_file(self.source, f"adapter_model.{ending}") for ending in ("safetensors", "bin")):
-            raise InputError(
-                f"{self.source} has no adapter_model.safetensors. Copy the whole folder, or save it again."
-            )
         with loading(self.source, "adapter"):
-            weights = peft.load_peft_weights(self.source, device="cpu")
+            weights = peft.load_peft_weights(self._folder(), device="cpu")
         return {key.removeprefix(_PREFIX): value for key, value in weights.items()}
 
     def _unfit(self, cause: str) -> InputError:
@@ -91,7 +114,17 @@ def find_adapter(source: str, base_model: str | os.PathLike[str] | None) -> Adap
         raise InputError(
             f"{source} is an adapter. Pass base_model= with the name or folder of the model that it is for."
         )
+    revision = settings.get("revision")
+    if revision not in (None, "main") and base_model is None and not Path(base).expanduser().is_dir():
+        raise InputError(
+            f"{source} is an adapter for revision {revision!r} of {base}, and only the latest is fetched by name. Run "
+            f"`hf download {base} --revision {revision} --local-dir base`, and pass base_model='base'."
+        )
     trained_as = (settings.get("auto_mapping") or {}).get("base_model_class", "")
+    if trained_as and not hasattr(transformers, trained_as) and not _has_code(base):
+        raise InputError(
+            f"{source} is an adapter for a {trained_as}, a class that transformers doesn't have. {LOAD_IT}"
+        )
     return Adapter(
         source, os.path.expanduser(base), _HEADS.get(settings.get("task_type")) or heads.named_head([trained_as])
     )
@@ -103,10 +136,37 @@ def is_loaded_adapter(model: Any) -> bool:
 
 def merged(model: Any) -> Any:
     """A plain model from a ``PeftModel``, which is used up. In 16 bits, much of a small update would be lost."""
+    model = model.to("cpu", torch.float32).eval()
+    expected = made_up_outputs(with_named_outputs(model.get_base_model()))
+    if any(getattr(settings, "layer_replication", None) for settings in model.peft_config.values()):
+        for module in model.modules():  # the copies of a layer share their weights, and each has its own update
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, torch.nn.Parameter(weight.detach().clone(), weight.requires_grad))
     try:
-        return model.to("cpu", torch.float32).merge_and_unload().eval()
+        plain = model.merge_and_unload().eval()
     except (AttributeError, ValueError, NotImplementedError) as error:
         raise InputError(
             f"This adapter can't be merged into its model's weights ({first_line(error)}). Train one that can, as "
             "LoRA can."
         ) from error
+    found = made_up_outputs(with_named_outputs(plain))
+    if any((found[name] - value).norm() > 1e-3 * value.norm() + 1e-5 for name, value in expected.items()):
+        raise InputError(
+            "Merging this adapter changes the model's outputs, as it does if the adapter is disabled or its layers "
+            "share weights. Enable it, or train a plain LoRA adapter."
+        )
+    return plain
+
+
+def _has_code(base: str | os.PathLike[str]) -> bool:
+    return "auto_map" in (read_json(os.path.expanduser(base), "config.json") or {})
+
+
+def _fit_vocabulary(base: Any, saved: dict[str, torch.Tensor]) -> None:
+    """Give the base as many tokens as the embeddings that were saved with the adapter have."""
+    table = base.get_input_embeddings()
+    name = next(name for name, module in base.named_modules() if module is table)
+    rows = [len(value) for key, value in saved.items() if key.startswith(f"{name}.") and key.endswith(".weight")]
+    if rows and rows[0] != len(table.weight):
+        with torch.random.fork_rng(devices=[]), quiet_transformers():
+            base.resize_token_embeddings(rows[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,13 +12,13 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import are_progress_bars_disabled
 from huggingface_hub.utils import logging as hub_logging
 from safetensors.torch import load_file
 
 from recipes import progress
 from recipes.errors import InputError, first_line
+from recipes.models import hub
 from recipes.models.leftovers import LOAD_IT, unused_by
 from recipes.models.shapes import LAYER_SHAPES, fit_to_config
 
@@ -25,25 +26,14 @@ TRANSFORMERS_5 = not transformers.__version__.startswith("4.")  # the INC enviro
 
 
 def find_file(source: str, name: str, *, first: bool = False) -> Path | None:
-    """A file of this folder or hub repository, if it has one and can be reached.
+    """A file of this folder or hub repository, or None if it has none. It is an error if the hub doesn't say which.
 
-    With ``first``, a model that is neither reached nor cached is an error, so that the network is waited for only once.
+    The ``first`` request for a model finds its latest revision.
     """
-    if Path(source).exists():
+    if os.path.exists(source):
         return Path(source, name) if Path(source, name).is_file() else None
-    try:
-        with loading(source, "config"):
-            cached = try_to_load_from_cache(source, name)
-            if cached is None or (first and isinstance(cached, str)):  # the first request finds the latest revision
-                cached = hf_hub_download(source, name)
-            return Path(cached) if isinstance(cached, str) else None  # the cache also knows what is absent
-    except InputError as error:
-        # A mirror's plain 404 for a file that the model lacks arrives as the same error, but is an answer.
-        answered = any(isinstance(cause, hub_errors.HfHubHTTPError) for cause in _causes(error))
-        unreached = isinstance(error.__cause__, hub_errors.LocalEntryNotFoundError) and not answered
-        if first and unreached and not isinstance(try_to_load_from_cache(source, "config.json"), str):
-            raise
-        return None
+    with loading(source, "config"):
+        return hub.fetch(source, name, latest=first)
 
 
 def read_json(source: str, name: str) -> Any:
@@ -60,7 +50,9 @@ def load_config(source: str, trust_code: bool = False) -> Any:
     if Path(source).is_dir() and not Path(source, "config.json").is_file():
         raise InputError(f"The folder {source} has no config.json. Pass the folder that save_pretrained wrote.")
     with loading(source, "config"):
-        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_code)
+        return transformers.AutoConfig.from_pretrained(
+            source, trust_remote_code=trust_code, local_files_only=hub.cache_only(source)
+        )
 
 
 def load_weights(
@@ -81,6 +73,7 @@ def load_weights(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             trust_remote_code=trust_code,
+            local_files_only=hub.cache_only(source),
         )
 
     def in_encoder(key: str) -> bool:
@@ -151,6 +144,8 @@ def loading(source: str, part: str) -> Iterator[None]:
     try:
         with quiet_transformers(), progress.waiting(f"Loading the {part}"):
             yield
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(_why(source, part, error)) from error
     finally:

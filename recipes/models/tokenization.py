@@ -7,29 +7,36 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import torch
 import transformers
 
 from recipes.errors import InputError
+from recipes.models import hub
 from recipes.models.calling import made_up_outputs
-from recipes.models.sources import find_file, loading
+from recipes.models.sources import find_file, loading, quiet_transformers
 
 _NO_LIMIT = 1_000_000  # tokenizers that state no limit say 1e30
-_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spm.model")
+_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
+_SENTENCEPIECE = ("spiece.model", "sentencepiece.bpe.model", "spm.model", "sentencepiece.model", "tokenizer.model")
 
 
 def load_tokenizer(source: Any, trust_code: bool = False) -> Any:
     """Our own copy of a tokenizer, since calling one changes its truncation settings."""
     if isinstance(source, str | os.PathLike):
         with loading(source := os.path.expanduser(source), "tokenizer"):
+            # transformers takes a file that it can't fetch for absent, and loses the case, length or added tokens.
+            find_file(source, "tokenizer_config.json")
+            find_file(source, "tokenizer.json") or find_file(source, "added_tokens.json")
+            options = {"trust_remote_code": trust_code, "local_files_only": hub.cache_only(source)}
             try:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_code)
+                tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options)
             except ValueError as error:
                 if "TokenizersBackend" not in str(error):  # transformers 5's name for the class below
                     raise
-                tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
+                tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source, **options)
     else:
         tokenizer = copy.deepcopy(source)
     # For a folder with no vocabulary, transformers makes up a tokenizer that knows only the special tokens.
@@ -40,7 +47,7 @@ def load_tokenizer(source: Any, trust_code: bool = False) -> Any:
 
 def find_tokenizer(source: str, relatives: Iterable[str], config: Any, trust_code: bool) -> tuple[Any, list[str]]:
     """The source's own tokenizer; if it has none, that of the first relative whose vocabulary fits, with a note."""
-    if not any(find_file(source, name) for name in _FILES):
+    if not any(find_file(source, name) for name in (*_FILES, *_SENTENCEPIECE)):
         for relative in relatives:
             with suppress(InputError):
                 tokenizer = load_tokenizer(relative, trust_code)
@@ -79,8 +86,8 @@ def tokenizer_state(tokenizer: Any) -> Any:
 def token_limit(config: Any, tokenizer: Any = None, asked: int | None = None) -> int:
     """The length that texts are cut at: ``asked``, or else the most that both model and tokenizer allow."""
     positions = getattr(config, "max_position_embeddings", None) or _NO_LIMIT
-    if any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
-        positions -= config.pad_token_id + 1  # these number their positions from after the padding index
+    if positions < _NO_LIMIT:
+        positions -= _first_position(type(config), config.to_json_string(use_diff=False))
     if asked is None:
         limit = min(positions, getattr(tokenizer, "model_max_length", _NO_LIMIT))
         return int(limit) if limit < _NO_LIMIT else 512
@@ -88,6 +95,25 @@ def token_limit(config: Any, tokenizer: Any = None, asked: int | None = None) ->
     if not shortest <= asked <= positions:
         raise InputError(f"max_length={asked} doesn't fit this model; pass from {shortest} to {positions} tokens.")
     return asked
+
+
+@lru_cache(maxsize=16)
+def _first_position(kind: Any, settings: str) -> int:
+    """A model whose table of positions has a padding row numbers them from after it. One without weights shows that."""
+    saved = json.loads(settings)
+    stock = next((each for each in kind.__mro__ if each in transformers.MODEL_MAPPING), None)
+    if stock is not None:
+        with suppress(Exception), torch.device("meta"), quiet_transformers():  # some need a package that is missing
+            layers = transformers.AutoModel.from_config(stock.from_dict(saved)).named_modules()
+            table = next((layer for name, layer in layers if name.endswith("embeddings.position_embeddings")), None)
+            return 0 if (row := getattr(table, "padding_idx", None)) is None else row + 1
+    # A class that comes with the checkpoint can't be built here, but tables with such rows have sizes such as 514.
+    offset = (saved.get("pad_token_id") or 0) + 1
+    return (
+        offset
+        if "roberta" in saved.get("model_type", "") or saved.get("max_position_embeddings", 0) % 64 == offset
+        else 0
+    )
 
 
 def _no_tokenizer(source: Any) -> InputError:

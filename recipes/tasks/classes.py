@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 
 import datasets
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+from scipy.sparse import csr_array, eye, hstack
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 from recipes.errors import InputError
 from recipes.tasks.base import Task
-from recipes.tasks.names import RETRAIN, numbered, position
+from recipes.tasks.names import RETRAIN, numbered, pairing
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class ClassTask(Task):
             raise InputError(f"The model gives {outputs.shape[1]} logits for {len(self.classes)} classes. {RETRAIN}")
         if numbered(self.classes) != numbered(source.classes):
             return outputs  # with names on one side only, positions are all that there is to go by
-        order = [position(name, source.classes) for name in self.classes]
+        order = pairing(self.classes, source.classes)
         return outputs[:, np.take(source.columns, order)][:, np.argsort(self.columns)]
 
     def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
@@ -47,7 +48,12 @@ class ClassTask(Task):
     def by_class(self, outputs: np.ndarray, reference: Any) -> dict[str, tuple[float, int]]:
         right, found = self.marks(reference), self.marks(self.decode(outputs))
         f1 = 2 * (right & found).sum(axis=0) / np.maximum(1, right.sum(axis=0) + found.sum(axis=0))
-        return dict(zip(self.classes, zip(f1.tolist(), right.sum(axis=0).tolist(), strict=True), strict=True))
+        scores: dict[str, tuple[float, int]] = {}
+        for i, (name, score, count) in enumerate(
+            zip(self.classes, f1.tolist(), right.sum(axis=0).tolist(), strict=True)
+        ):
+            scores[f"{name} ({self.columns[i]})" if name in scores else name] = score, count  # names may repeat
+        return scores
 
     def at_threshold(self, outputs: np.ndarray, reference: np.ndarray) -> dict[str, float | None]:
         """The share of rows with a prediction that reaches the threshold, and the share of those that are right."""
@@ -56,11 +62,12 @@ class ClassTask(Task):
         return {"coverage": float(sure.any(axis=1).mean()), "precision": precision}
 
     def doubt(self, rows: datasets.Dataset, outputs: np.ndarray, name: str) -> str | None:
-        """Near chance, or far better with its classes in another order, which the Hungarian method finds."""
+        """Near chance, or far better with its classes in another order, which a bipartite matching finds."""
         right, found = self.marks(self.labels(rows)), self.marks(self.decode(outputs))
-        together = found[:, np.argsort(self.columns)].T.astype(float) @ right  # (the model's columns, classes)
-        given = np.eye(len(self.classes))[:, self.columns]
-        columns, best = linear_sum_assignment(together + given / (2 * len(given)), maximize=True)
+        count = len(self.classes)
+        together = csr_array(found[:, np.argsort(self.columns)].T, dtype=float) @ csr_array(right, dtype=float)
+        given = csr_array((np.full(count, 1 / (2 * count)), (self.columns, range(count))))  # ties keep their order
+        columns, best = _best_matching(together + given)  # (the model's columns, classes)
         total = max(1, right.sum() + found.sum()) / 2
         now, then = (right & found).sum() / total, together[columns, best].sum() / total
         note = self._near_chance(right, found, name)
@@ -83,3 +90,14 @@ class ClassTask(Task):
 
     def _shown(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
         return [", ".join(np.compress(row, self.classes)) or "none" for row in self.marks(self.decode(outputs))]
+
+
+def _best_matching(gains: csr_array) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a sparse square matrix, and a column for each, with the largest sum."""
+    count = gains.shape[0]
+    gains.data += 1
+    graph = csr_array(hstack([gains, eye(count)]))  # each row may take a spare column, which gains nothing
+    graph.indices, graph.indptr = graph.indices.astype(np.int32), graph.indptr.astype(np.int32)
+    rows, best = min_weight_full_bipartite_matching(graph, maximize=True)
+    best[best >= count] = np.setdiff1d(np.arange(count), best)
+    return rows, best

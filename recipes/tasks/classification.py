@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import datasets
@@ -14,7 +14,7 @@ from recipes.errors import InputError
 from recipes.tasks.base import checked_metrics
 from recipes.tasks.classes import ClassTask
 from recipes.tasks.metrics import CLASSIFICATION
-from recipes.tasks.names import RETRAIN, match, model_classes, numbered, numbers_in, plain, position
+from recipes.tasks.names import RETRAIN, match, model_classes, numbered, numbers_in, plain, positions
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Classification(ClassTask):
     kind: ClassVar[str] = "a classifier"
 
     numbers: tuple[int, ...] = ()  # each class's whole-number label, if that is in its name and is not its place
+    merged: tuple[int, ...] = ()  # if labels are names and the model repeats one, the first class with each one's name
 
     @classmethod
     def of(
@@ -41,6 +42,8 @@ class Classification(ClassTask):
         columns, notes = match(classes, own)
         metrics = metrics or ("accuracy", "f1" if len(own) == 2 else "f1_macro")
         task = cls(metrics, tuple(notes), tuple(classes), tuple(columns), _named_numbers(rows, classes))
+        if len(set(classes)) < len(classes) and "string" in getattr(label, "dtype", "string"):
+            task = replace(task, merged=tuple(positions(classes, classes)))
         checked_metrics(metrics, task.metric_choices())
         task.labels(rows)  # so that a stray label is refused now
         return task
@@ -49,7 +52,8 @@ class Classification(ClassTask):
         return [name for name in CLASSIFICATION if name != "f1" or len(self.classes) == 2]
 
     def decode(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs[:, self.columns].argmax(axis=1)
+        best = outputs[:, self.columns].argmax(axis=1)
+        return np.take(self.merged, best) if self.merged else best
 
     def probabilities(self, outputs: np.ndarray) -> np.ndarray:
         return softmax(outputs[:, self.columns], axis=1)
@@ -62,8 +66,9 @@ class Classification(ClassTask):
             return None
         values = rows.select_columns("label")[:]["label"]
         if isinstance(values[0], str):
-            positions = {value: position(value, self.classes) for value in dict.fromkeys(values)}
-            return np.array([positions[value] for value in values])
+            names = list(dict.fromkeys(values))
+            places = dict(zip(names, positions(names, self.classes), strict=True))
+            return np.array([places[value] for value in values])
         numbers = {number: i for i, number in enumerate(self.numbers or range(len(self.classes)))}
         if stray := [row for row, value in enumerate(values) if value not in numbers]:
             raise InputError(

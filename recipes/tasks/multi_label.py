@@ -14,7 +14,7 @@ from recipes.errors import InputError
 from recipes.tasks.base import checked_metrics
 from recipes.tasks.classes import ClassTask
 from recipes.tasks.metrics import MULTI_LABEL, metric_value
-from recipes.tasks.names import match, model_classes, numbered, plain, position
+from recipes.tasks.names import match, model_classes, numbered, plain, positions
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,16 @@ class MultiLabel(ClassTask):
         cells, count = label_lists(rows, self.classes), len(self.classes)
         if not listed_classes(rows) and are_flags(cells) and len(cells[0]) == count:
             return np.array(cells, bool)
-        places = {}
-        for value in dict.fromkeys(value for cell in cells for value in cell):
+        values = dict.fromkeys(value for cell in cells for value in cell)
+        names = [value for value in values if isinstance(value, str)]
+        places: dict[Any, int] = dict(zip(names, positions(names, self.classes), strict=True))
+        for value in values:
             if not isinstance(value, str) and value not in range(count):
                 raise InputError(
                     f"The data has the label {value!r}, but the model's classes are 0 to {count - 1}. Give each row "
                     f"its classes' names or numbers, or a list of {count} zeros and ones."
                 )
-            places[value] = position(value, self.classes) if isinstance(value, str) else int(value)
+            places[value] = places[value] if isinstance(value, str) else int(value)
         marks = np.zeros((len(cells), count), bool)
         for row, cell in enumerate(cells):
             marks[row, [places[value] for value in cell]] = True

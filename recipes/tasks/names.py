@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from recipes.errors import InputError
@@ -18,9 +19,9 @@ def model_classes(config: Any, label_names: Sequence[str] | None = None) -> list
     if label_names is None:
         return class_names(config)
     if isinstance(label_names, Mapping):  # as id2label is
-        by_number = {str(number): name for number, name in label_names.items()}
-        label_names = [by_number[str(i)] for i in range(len(by_number)) if str(i) in by_number]
-    if isinstance(label_names, str) or not len(label_names) == len(set(map(plain, label_names))) == config.num_labels:
+        keys = [key for key in label_names if re.fullmatch(r"-?\d+", str(key))]
+        label_names = [label_names[key] for key in sorted(keys, key=int)]
+    if isinstance(label_names, str) or not len(label_names) == len(set(map(str, label_names))) == config.num_labels:
         raise InputError(
             f"label_names={label_names!r} doesn't fit; list {config.num_labels} different, separate names."
         )
@@ -59,17 +60,45 @@ def numbers_in(names: Sequence[str]) -> list[int] | None:
 
 
 def position(name: str, classes: Sequence[str]) -> int:
-    known = [plain(other) for other in classes]
-    for spelling in (plain(name), plain(name).removesuffix(".")):
-        if spelling in known:
-            return known.index(spelling)
-    if numbered(classes):
+    return positions([name], classes)[0]
+
+
+def positions(names: Iterable[str], classes: Sequence[str]) -> list[int]:
+    """Each name's first place among the classes: as it is spelt, or else without its case and separators."""
+    exact = {other: i for i, other in reversed(list(enumerate(classes)))}
+    loose = {plain(other): i for i, other in reversed(list(enumerate(classes)))}
+
+    def place(name: str) -> int:
+        found = exact.get(name, loose.get(plain(name), loose.get(plain(name).removesuffix("."))))
+        if found is None:
+            raise _unknown_class(name, classes)
+        return found
+
+    return list(map(place, names))
+
+
+def pairing(classes: Sequence[str], own: Sequence[str]) -> list[int]:
+    """Each class's place among as many others. Those that share a name are paired in their order."""
+    alike = defaultdict(deque[int])
+    for i, name in enumerate(own):
+        alike[name].append(i)
+    firsts = positions(classes, own)
+    if crowded := [first for first, count in Counter(firsts).items() if count > len(alike[own[first]])]:
         raise InputError(
+            f"Several of the data's classes match the model's {own[crowded[0]]!r}. Pass label_names with the data's "
+            "name for each of the model's classes, in its order."
+        )
+    return [alike[own[first]].popleft() for first in firsts]
+
+
+def _unknown_class(name: str, classes: Sequence[str]) -> InputError:
+    if numbered(classes):
+        return InputError(
             f"The data has the class {name!r}, but the model's {len(classes)} classes have only numbers. Pass "
             "label_names with the data's name for each, in the model's order. The report checks that order."
         )
     listed = list(classes) if len(classes) <= 12 else f"{list(classes[:12])} and {len(classes) - 12} more"
-    raise InputError(
+    return InputError(
         f"The data has the class {name!r}, but the model's are {listed}. If it was trained on this task, "
         "pass label_names with the data's name for each of its classes, in its order; if not, use one that was."
     )
@@ -80,7 +109,7 @@ def match(classes: Sequence[str], own: Sequence[str]) -> tuple[list[int], list[s
     if len(classes) != len(own):
         raise InputError(f"The model has {len(own)} classes, but the data has {len(classes)}. {RETRAIN}")
     if numbered(own) == numbered(classes):
-        return [position(name, own) for name in classes], []
+        return pairing(classes, own), []
     note = (
         f"The model's classes have no names, so they were taken to be {', '.join(classes)}, in that order. If it was "
         "trained with another order, pass label_names."
