@@ -145,3 +145,18 @@ def test_a_hint_that_does_not_fit_is_ignored(hint):
     model = make_model("bert")
     model.config.smoothing = {"bert.pooler.dense.weight": hint, "classifier.weight": "jkl" + "k" * 29, "gone": "k"}
     assert {name: x[:3].tolist() for name, x in noted_scales(model).items()} == {"classifier.weight": [0.5, 1, 2]}
+
+
+def test_an_eight_bit_step_uses_all_of_int8_and_a_smaller_one_is_refused():
+    weight, covariance = normal(8, 64), torch.eye(64)
+    step = weight.abs().amax(1) / 127
+    nearest = (weight / step[:, None]).round().char()
+    assert torch.equal(gptq(weight, covariance, step), nearest)
+    assert torch.equal(gptq(weight, covariance, step, largest_code=np.int64(7)), nearest.clamp(-7, 7))
+    with pytest.raises(InputError, match="needs codes up to 254"):
+        gptq(weight, covariance, step / 2)
+    with pytest.raises(InputError, match="not finite"):
+        gptq(weight / 0, covariance, step)
+    for wrong in (0, 128, "7", True):
+        with pytest.raises(InputError, match="largest_code"):
+            gptq(weight, covariance, step, largest_code=wrong)

@@ -12,26 +12,41 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from recipes.errors import InputError
+from recipes.errors import InputError, require_counts
 
 LARGEST_CODE = 63  # so that no pair of codes can saturate an int8 kernel
 WAVES = (0, 0.4, 0.7, 0.87, 0.96, 1)  # the rows are cut here; the last have no others to make up for them, so are few
 DEAD_ZONE = 0.1  # of a step: what is added to the half step within which a weight becomes 0, the cheapest code
+_INT8 = 127
 _BLOCK = 128  # columns, between the updates of all the later ones
 
 
-def gptq(weight: Tensor, covariance: Tensor, step: float | Tensor, dead_zone: float = 0) -> Tensor:
+def gptq(
+    weight: Tensor, covariance: Tensor, step: float | Tensor, dead_zone: float = 0, *, largest_code: int | None = None
+) -> Tensor:
     """The int8 codes for an (outputs, inputs) matrix, which stand for ``codes * step``.
 
-    ``covariance`` is that of the inputs, and ``step`` is one number or one for each row.
+    ``covariance`` is that of the inputs, and ``step`` is one number or one for each row. Codes are clipped to
+    ``±largest_code`` if that is given. Otherwise they have int8's range, and a step too small for it is refused.
     """
+    require_counts(largest_code=largest_code)
+    if largest_code is not None and largest_code > _INT8:
+        raise InputError(f"largest_code={largest_code} doesn't fit in int8. Pass at most {_INT8}.")
     if weight.ndim != 2 or covariance.shape != (weight.shape[1],) * 2:
         raise InputError(f"A weight of {tuple(weight.shape)} doesn't fit a covariance of {tuple(covariance.shape)}.")
     steps = torch.as_tensor(step, dtype=torch.float32).reshape(-1, 1)
     if len(steps) not in (1, len(weight)) or not (steps > 0).all():
         raise InputError("Pass one positive step, or one for each row of the weight.")
+    values = weight.detach().float() / steps
+    if not values.isfinite().all():
+        raise InputError("The weight has values that are not finite. Use a checkpoint from before it diverged.")
+    if largest_code is None and (values.round().abs() > _INT8).any():
+        raise InputError(
+            f"This step needs codes up to {float(values.abs().max()):.0f}, and int8 ends at {_INT8}. "
+            "Pass a larger step, or largest_code to clip them."
+        )
     order, root = factor(covariance.float())
-    codes = round_columns(weight.detach().float()[:, order] / steps, root, dead_zone)
+    codes = round_columns(values[:, order], root, dead_zone, int(largest_code or _INT8))
     return codes[:, order.argsort()].to(torch.int8)
 
 
@@ -47,7 +62,7 @@ def factor(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return backwards.flip(0), lower.flip(0, 1)
 
 
-def round_columns(values: Tensor, root: Tensor, dead_zone: float) -> Tensor:
+def round_columns(values: Tensor, root: Tensor, dead_zone: float, largest_code: int = LARGEST_CODE) -> Tensor:
     """Whole numbers near ``values``, whose columns are in the order of ``factor``."""
     costs = root.diagonal().square()
     # A code other than 0 takes the same bits anywhere, so a column that matters less must be further from 0 to get one.
@@ -61,7 +76,7 @@ def round_columns(values: Tensor, root: Tensor, dead_zone: float) -> Tensor:
         for j, (target, error) in enumerate(zip(targets[start:end], errors[start:end], strict=True)):
             target.addmv_(within[:, :j], passed[j, start : start + j])
             torch.round(torch.hardshrink(target, zones[start + j]), out=target)
-            error -= target.clamp_(-LARGEST_CODE, LARGEST_CODE)
+            error -= target.clamp_(-largest_code, largest_code)
     return targets.T
 
 

@@ -36,7 +36,7 @@ class Table:
         rank = max(1, int((gains > _BIT * level * _BASIS_BITS * len(self.root)).sum()))
         basis = torch.linalg.solve_triangular(self.root.T, self.directions[:, :rank], upper=True).T
         unit = basis.abs().max() / (LARGEST_CODE - 3)
-        basis = gptq(basis, self.root @ self.root.T, unit).float()
+        basis = gptq(basis, self.root @ self.root.T, unit, largest_code=LARGEST_CODE).float()
         # The rows are fitted to the basis as it is stored, so that its own rounding costs next to nothing.
         mix = self.rows @ torch.linalg.pinv(basis @ self.root)
         steps = usable_steps(level * unit**2 / self.shares[:, 0], mix)
