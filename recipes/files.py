@@ -1,18 +1,28 @@
-"""Write files so that a failure or a Ctrl-C leaves either all of the old ones or all of the new."""
+"""Write files so that a failure, a Ctrl-C or a kill leaves either all of the old ones or all of the new."""
 
 from __future__ import annotations
 
+import hashlib
+import os
+import re
 import shutil
 import signal
+import sys
 import threading
+import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from recipes.errors import InputError
 
+KEPT_DAYS = 7  # how long the work of a run that was killed waits in the cache folder
 _SCRATCH = ".recipes-staging-"
+_HELD = "held"  # an empty file in a scratch folder, written once its owner has the lock there
+_CURRENT = "current"  # the files that count while a folder's are being replaced
 
 
 def require_writable(folder: Path) -> None:
@@ -29,52 +39,185 @@ def require_writable(folder: Path) -> None:
         ) from error
 
 
+def is_empty(folder: Path) -> bool:
+    return not folder.exists() or all(path.name.startswith(_SCRATCH) for path in folder.iterdir())
+
+
 @contextmanager
 def staging(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
     """An empty folder to write in. If the block succeeds its files move to ``folder``, and the ``stale`` ones go."""
     with _scratch(_nearest_existing(folder)) as scratch:
         staged = scratch / "new"
         staged.mkdir()
-        yield staged
+        with os_errors():
+            yield staged
         with _uninterrupted():
             if folder.exists():
-                _swap(staged, folder, set(stale), scratch)
+                _swap(staged, folder, set(stale))
             else:
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 staged.rename(folder)
 
 
+@contextmanager
+def os_errors() -> Iterator[None]:
+    """Raise a full disk and the like as ``OSError``. tokenizers and safetensors name them only in a message."""
+    try:
+        yield
+    except (OSError, InputError):
+        raise
+    except Exception as error:
+        if found := re.search(r"([^:]*) \(os error (\d+)\)", str(error)):
+            code = int(found[2])
+            raise OSError(code, found[1].strip(), None, code) from error  # only Windows reads the last
+        raise
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold this lock file and remove it afterwards, or raise ``filelock.Timeout`` at once."""
+    with filelock.FileLock(path, blocking=False):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows it is open, and filelock removes it
+                path.unlink()
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Keep other runs out of this folder. The lock is a file in it, or above it for as long as it doesn't exist."""
+    real = folder.resolve()
+    nearest = _nearest_existing(real)
+    with ExitStack() as stack:
+        try:
+            for place in (real, *real.parents):
+                name = hashlib.sha256(os.fsencode(real.relative_to(place).as_posix())).hexdigest()[:8]
+                if (lock := place / f".recipes-{name}.lock").exists() or place == nearest:
+                    stack.enter_context(locked(lock))
+                    _remove_abandoned(place)
+        except filelock.Timeout:
+            raise InputError(f"Another run is writing to {folder}. Wait for it to end, or pass another out.") from None
+        except NotImplementedError:  # this file system has no locks
+            pass
+        except OSError as error:
+            raise InputError(f"Can't lock {folder} ({error}). Choose a place that you may write to.") from error
+        _remove_abandoned(real.parent)
+        yield
+
+
+def expire(cache: Path) -> None:
+    """Remove the work that no run holds or has added to for ``KEPT_DAYS``. ``a.lock`` guards ``a`` and ``a-b``."""
+    for path in [*cache.glob("work/*"), *cache.glob("training/*")]:
+        ours = re.fullmatch(r"([0-9a-f]{16}|[0-9a-f]{24})(-.+|\.lock)?", path.name)
+        with suppress(OSError, NotImplementedError):  # filelock.Timeout is an OSError
+            if ours and _days_unused(path) > KEPT_DAYS:
+                with locked(path.with_name(f"{ours[1]}.lock")):
+                    shutil.rmtree(path, ignore_errors=True)
+
+
 def remove_leftovers(folder: Path) -> None:
     """Remove what a killed process was staging here. Only for a caller that knows no other is writing."""
     for scratch in folder.glob(f"{_SCRATCH}*"):
+        _settle(scratch)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """``remove_leftovers``, for the scratch folders whose owner is gone."""
+    with suppress(OSError):
+        for scratch in folder.glob(f"{_SCRATCH}*"):
+            with suppress(OSError, NotImplementedError):
+                if not scratch.is_symlink() and ((scratch / _HELD).exists() or _days_unused(scratch) > 1):
+                    with locked(scratch / "lock"):
+                        _settle(scratch)
+                    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _days_unused(path: Path) -> float:
+    return (time.time() - max(each.lstat().st_mtime for each in (path, *path.glob("*")))) / 86400
 
 
 @contextmanager
 def _scratch(parent: Path) -> Iterator[Path]:
     """Not ``tempfile``'s: on Windows, what is made in those stays private, and a refusal is retried without end."""
+    _remove_abandoned(parent)
     scratch = parent / f"{_SCRATCH}{uuid.uuid4().hex[:8]}"
     scratch.mkdir()
-    try:
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        with suppress(OSError, NotImplementedError):  # without a lock, only its age shows that it was abandoned
+            stack.enter_context(filelock.FileLock(scratch / "lock", blocking=False))
+            (scratch / _HELD).touch()
+            stack.callback((scratch / _HELD).unlink, missing_ok=True)
         yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _swap(staged: Path, folder: Path, stale: set[str], scratch: Path) -> None:
-    """Old files step aside before new ones move in, and every move is undone if one fails."""
-    new = sorted(path.name for path in staged.iterdir())
-    old = sorted(name for name in {*new, *stale} if (folder / name).exists())
-    if len(new) == 1 and old == new:
-        old = []  # one file replaces another in a single step
-    moves = [(folder / name, scratch / f"old-{name}") for name in old] + [
-        (staged / name, folder / name) for name in new
-    ]
-    with ExitStack() as undo:
-        for source, target in moves:
-            source.replace(target)
-            undo.callback(target.replace, source)
-        undo.pop_all()
+def _swap(staged: Path, folder: Path, stale: set[str]) -> None:
+    """Replace the files all at once, and undo every move if one fails.
+
+    Each name becomes a link through ``current``, which one rename then turns from the old files to the new. Where
+    there are no links the old files step aside first, and after a kill the next writer completes the folder.
+    """
+    names = {path.name for path in staged.iterdir()}
+    present = {name for name in names | stale if os.path.lexists(folder / name)}
+    if len(names) == 1 and present <= names:
+        (name,) = names
+        (staged / name).replace(folder / name)
+        return
+    with _scratch(folder) as scratch:
+        old, new, link = scratch / "old", staged.rename(scratch / "next"), scratch / "link"
+        old.mkdir()
+        try:
+            if _link_old(scratch, present):
+                for name in sorted(names | present):
+                    link.symlink_to(Path(scratch.name, _CURRENT, name))
+                    link.replace(folder / name)
+                link.symlink_to(new.name)
+                link.replace(scratch / _CURRENT)
+            else:
+                for name in sorted(present):
+                    (folder / name).replace(old / name)
+                new.replace(scratch / _CURRENT)
+            _settle(scratch)
+        except BaseException:
+            for path in list(old.iterdir()):
+                path.replace(folder / path.name)
+            for name in names - present:
+                with suppress(FileNotFoundError):
+                    (folder / name).replace(old / name)
+            raise
+
+
+def _link_old(scratch: Path, names: set[str]) -> bool:
+    """Make ``current`` show these files as they are now, if the file system can."""
+    files, old = [scratch.parent / name for name in names], scratch / "old"
+    if sys.platform == "win32" or any(p.is_dir() or p.is_symlink() for p in (*files, *scratch.glob("next/*"))):
+        return False
+    try:
+        for path in files:
+            os.link(path, old / path.name)
+        (scratch / _CURRENT).symlink_to(old.name)
+    except OSError:
+        for path in list(old.iterdir()):
+            path.unlink()
+        return False
+    return True
+
+
+def _settle(scratch: Path) -> None:
+    """End a swap at any stage: the files that count take the place of their links, or fill their empty places."""
+    folder = scratch.parent
+    side = (scratch / (_CURRENT if (scratch / _CURRENT).exists() else "old")).resolve()
+    if not side.is_dir() or side.parent != scratch.resolve():
+        return
+    links = {path for path in folder.iterdir() if path.is_symlink() and scratch.name in path.readlink().parts}
+    for path in sorted(side.iterdir()):
+        if (target := folder / path.name) in links or not os.path.lexists(target):
+            path.replace(target)
+    for link in links:
+        if link.is_symlink():
+            link.unlink()
 
 
 def _nearest_existing(path: Path) -> Path:

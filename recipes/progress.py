@@ -21,11 +21,12 @@ def enabled() -> bool:
 def notice(text: str) -> None:
     """Say now what the user may not want to wait for. A report says it again."""
     if enabled():
-        tqdm.write(f"recipes: {text}", file=sys.stderr)
+        tqdm.write(f"recipes: {_one_line(text)}", file=sys.stderr)
 
 
 def bar(what: str, total: int | None, unit: str = "row", **options: Any) -> tqdm:
     """A bar that shows only once the work has taken a second, and clears itself at the end."""
+    what = _one_line(what)
     return tqdm(desc=what, total=total, unit=unit, delay=DELAY, leave=False, disable=not enabled(), **options)
 
 
@@ -46,3 +47,8 @@ def waiting(what: str) -> Iterator[None]:
         finally:
             done.set()
             ticker.join()
+
+
+def _one_line(text: str) -> str:
+    """With whatever a terminal would obey, such as ESC or a line break in a name, written as an escape."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

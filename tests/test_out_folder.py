@@ -97,7 +97,7 @@ def test_ctrl_c_while_files_are_moved_waits_until_all_have_arrived(out, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("changes", "passes_over_rows"), [({}, [16, 200]), ({"max_length": 9}, [16, 300, 300, 200, 200])]
+    ("changes", "passes_over_rows"), [({}, [16, 200]), ({"max_length": 9}, [16, 200, 300, 300, 200])]
 )
 def test_an_interrupted_run_resumes_only_with_the_same_arguments(trained, out, monkeypatch, changes, passes_over_rows):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

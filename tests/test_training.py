@@ -1,14 +1,17 @@
 import copy
+import errno
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from tiny import make_model
 
 import recipes
-from recipes import InputError, machine
+from recipes import InputError, files, machine
 from recipes.data.glue import GLUE
-from recipes.training import training_arguments
+from recipes.prune import prune_model
+from recipes.training import resuming, training_arguments
 
 
 @pytest.fixture(scope="module")
@@ -76,3 +79,24 @@ def test_bad_input_is_refused_before_training(base):
         recipes.fine_tune(base, "sample", epochs=0)
     with pytest.raises(InputError, match=r"labels are \[1, 5\].*class_encode_column"):
         recipes.fine_tune(base, datasets.Dataset.from_dict({"text": ["a", "b"], "label": [1, 5]}))
+
+
+@pytest.mark.parametrize("way", ["fine_tune", "prune_model"])
+def test_a_checkpoint_is_kept_until_out_is_complete(trained, tmp_path, cache, monkeypatch, way):
+    def train():
+        settings = {"batch_size": np.int64(8), "learning_rate": np.float32(1e-3), "seed": np.int64(1), "out": out}
+        if way == "fine_tune":
+            return recipes.fine_tune(trained, "sample", epochs=np.float32(1), train_rows=np.int64(24), **settings)
+        return prune_model(trained, "sample", np.float32(0.5), steps=np.int64(3), calibration_tokens=500, **settings)
+
+    def full(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    out = tmp_path / "out"
+    monkeypatch.setattr(resuming, "SECONDS", 0)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
+        patch.setattr(files, "staging", full)
+        train()
+    assert list(cache.glob("training/*/checkpoint-2/whole")) and not out.exists()
+    train()
+    assert (out / "model.safetensors").exists() and not list(cache.glob("training/*"))

@@ -19,13 +19,17 @@ MODEL = "model.onnx"
 PRUNED = "pruned.h5"
 SMALL = "model.h5"
 _ALWAYS = (MODEL, f"{MODEL}.data", "README.md", "report.json", "config.json")  # a model.onnx would hide a model.h5
+# What transformers keeps of the source's way to cut and pad. Other tools would cut texts by these.
+_CUTTING = ("max_length", "max_len", "stride", "truncation", "truncation_strategy", "padding", "pad_to_multiple_of")
 
 
 def save_companions(folder: Path, config: Any, tokenizer: Any, inputs: Sequence[str], max_length: int) -> None:
     """The config, and a tokenizer that makes just these inputs, cuts at ``max_length`` and pads to the longest."""
     config.to_json_file(folder / "config.json")
     tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.model_max_length = max_length
+    for name in _CUTTING:
+        tokenizer.init_kwargs.pop(name, None)
+    tokenizer.model_max_length = tokenizer.init_kwargs["model_max_length"] = max_length
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = list(inputs)
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         backend.enable_truncation(max_length, direction=tokenizer.truncation_side)
@@ -35,7 +39,8 @@ def save_companions(folder: Path, config: Any, tokenizer: Any, inputs: Sequence[
             pad_type_id=tokenizer.pad_token_type_id,
             pad_token=tokenizer.pad_token,
         )
-    tokenizer.save_pretrained(folder)
+    with files.os_errors():
+        tokenizer.save_pretrained(folder)
 
 
 def require_room(out: Path, draft: Path | None = None, others: Sequence[str] = ()) -> None:
@@ -75,7 +80,8 @@ def publish(
     with files.staging(out, stale=_our_files(previous)) as staged:
         for path in list(draft.iterdir()):
             shutil.move(path, staged)
-        (staged / "README.md").write_text(readme(report, pairs=pairs, classes=classes, task=task), encoding="utf-8")
+        page = readme(report, pairs=pairs, classes=classes, task=task)
+        (staged / "README.md").write_text(page, encoding="utf-8", errors="backslashreplace")  # a name may not be UTF-8
         report.save(staged / "report.json")
     return report
 

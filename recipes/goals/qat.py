@@ -6,14 +6,17 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import datasets
 
+from recipes import files
 from recipes.data import Data, held_out_split, load_data
-from recipes.errors import InputError, require_counts, require_positive, require_seed
+from recipes.errors import InputError, python_number, require_counts, require_names, require_positive, require_seed
 from recipes.goals import output
+from recipes.goals.busy import watch_cores
 from recipes.goals.pipeline import float_checkpoint
 from recipes.measure import Predictor, Report, compare
 from recipes.measure.quality import check_max_drop
@@ -51,10 +54,16 @@ def train_quantized(
     """
     inc.require_inc()
     check_max_drop(max_drop)
-    require_counts(max_length=max_length)
-    require_positive(timing_seconds=timing_seconds)
+    require_counts(train_rows=train_rows, eval_rows=eval_rows, batch_size=batch_size, max_length=max_length)
+    require_positive(epochs=epochs, timing_seconds=timing_seconds)
+    if learning_rate != 0 or not isinstance(learning_rate, Real) or isinstance(learning_rate, bool):  # 0 calibrates
+        require_positive(learning_rate=learning_rate)
     require_seed(seed)
+    require_names(label_names=label_names)
+    seed, batch_size, max_length = map(python_number, (seed, batch_size, max_length))
+    max_drop, timing_seconds = map(python_number, (max_drop, timing_seconds))
     out = Path(out).expanduser()
+    output.require_room(out, others=_FROM_INC)
     train, held_out, how = held_out_split(load_data(data), None if eval_data is None else load_data(eval_data), seed)
     train = inc.take_rows(train, train_rows, "train_rows", seed)
     rows = inc.take_rows(held_out, eval_rows, "eval_rows", seed)
@@ -66,7 +75,7 @@ def train_quantized(
         )
     original, config = Predictor.of(checkpoint, rows, max_length=max_length, task=task), checkpoint.model.config
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with files.sole_writer(out), watch_cores(original.backend.threads), tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
         companions = draft, config, checkpoint.tokenizer, original.backend.inputs, original.max_length
         output.save_companions(*companions)
@@ -75,7 +84,7 @@ def train_quantized(
         arguments = inc.arguments(draft, seed=seed, adam_epsilon=inc.EPSILON, **settings)
         trainer = _trainer(checkpoint, Examples.of(checkpoint, train, max_length).inputs, arguments)
         trained = inc.train(trainer)
-        with inc.quiet():
+        with inc.quiet(), files.os_errors():
             trainer.save_model()
             output.save_companions(*companions)  # in place of INC's, whose config says that the weights are int8
             file = inc.export_onnx(trained, draft / output.MODEL, checkpoint.tokenizer)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 
 from recipes import files, machine, progress
 from recipes.errors import InputError
+from recipes.goals.busy import watch_cores
 from recipes.models import Checkpoint
 from recipes.models.checkpoint import tokenizer_state
 from recipes.training.resuming import digest
@@ -42,28 +43,33 @@ class Workspace:
 
 
 @contextmanager
-def open_workspace(key: str, out: Path) -> Iterator[Workspace]:
-    """Hold the lock on ``out`` and a folder for this key. The folder outlives an exception, without its draft."""
+def open_workspace(key: str, out: Path, threads: int | None = None) -> Iterator[Workspace]:
+    """Hold the lock on ``out`` and a folder for this key. The folder outlives an exception, without its draft.
+
+    Meanwhile there is a notice if other programs take the cores that ``threads`` need.
+    """
     root = machine.cache_folder() / "work"
     place = hashlib.sha256(bytes(out.resolve())).hexdigest()[:16]
     workspace = Workspace(root / f"{place}-{key}")
-    lock = filelock.FileLock(root / f"{place}.lock")
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"Another run is writing to {out}. Wait for it to end, or pass another out.") from None
-    except OSError as error:
-        raise InputError(f"Can't write to {root} ({error.strerror}). Set RECIPES_CACHE to another folder.") from error
-    try:
+    files.expire(root.parent)
+    with ExitStack() as stack:
+        stack.enter_context(files.sole_writer(out))
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(files.locked(root / f"{place}.lock"))
+        except filelock.Timeout:
+            raise InputError(f"Another run is writing to {out}. Wait for it to end, or pass another out.") from None
+        except OSError as error:
+            raise InputError(
+                f"Can't write to {root} ({error.strerror}). Set RECIPES_CACHE to another folder."
+            ) from error
         for draft in root.glob(f"{place}-*/draft"):  # left by a run that was killed
             shutil.rmtree(draft, ignore_errors=True)
+        stack.callback(shutil.rmtree, workspace.draft, ignore_errors=True)
         workspace.draft.mkdir(parents=True, exist_ok=True)
-        yield workspace
+        with watch_cores(threads or machine.usable_cores()):
+            yield workspace
         shutil.rmtree(workspace.folder, ignore_errors=True)
-    finally:
-        shutil.rmtree(workspace.draft, ignore_errors=True)
-        lock.release()
 
 
 @progress.waiting("Looking for earlier work")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import tempfile
+from contextlib import ExitStack
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 
 from recipes import processes
 from recipes.data import Data, load_data, sample_rows
-from recipes.errors import InputError, require_counts, require_positive, require_seed, unknown
+from recipes.errors import InputError, python_number, require_counts, require_positive, require_seed, unknown
 from recipes.models import Checkpoint, Model, answers_questions, for_inference, load_checkpoint
 from recipes.prune.curvature import measure_curvature
 from recipes.prune.gradual import METHODS, GradualPruning
@@ -61,6 +62,8 @@ def prune_model(
     require_counts(batch_size=batch_size, calibration_tokens=calibration_tokens, max_length=max_length)
     require_positive(learning_rate=learning_rate)
     require_seed(seed)
+    seed, steps, density, start, floor = map(python_number, (seed, steps, density, start, floor))
+    learning_rate, hidden_weight, max_length = map(python_number, (learning_rate, hidden_weight, max_length))
     if out is not None:
         require_empty(Path(out).expanduser())
     splits = load_data(data)
@@ -81,24 +84,28 @@ def prune_model(
         processes.copy_from_main(student.parameters())  # unlike machines round differently, and would cut differently
         scores = saliency(student, curvature) if method == "movement" else None
         del curvature
-    if steps:
-        kind = method if gradual else "magnitude"  # which has nothing left to choose
-        pruning = GradualPruning(student, density, method=kind, scope=scope, floor=floor, saliency=scores)
-        student = distil(
-            pruning,
-            dense.model,
-            examples,
-            steps,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            hidden_weight=hidden_weight,
-            seed=seed,
-        )
-    if not all(layer.weight.isfinite().all() for layer in encoder_layers(student).values()):
-        raise InputError(f"Pruning ended in weights that are not finite. Check {dense.name}, or lower learning_rate.")
-    pruned = Checkpoint(f"{dense.name}, pruned to {density * 100:g}%", for_inference(student), dense.tokenizer)
-    if out is not None:
-        save_checkpoint(pruned, Path(out).expanduser())
+    with ExitStack() as saved:
+        if steps:
+            kind = method if gradual else "magnitude"  # which has nothing left to choose
+            pruning = GradualPruning(student, density, method=kind, scope=scope, floor=floor, saliency=scores)
+            student = distil(
+                pruning,
+                dense.model,
+                examples,
+                steps,
+                batch_size=batch_size,
+                learning_rate=learning_rate,
+                hidden_weight=hidden_weight,
+                seed=seed,
+                until=saved,
+            )
+        if not all(layer.weight.isfinite().all() for layer in encoder_layers(student).values()):
+            raise InputError(
+                f"Pruning ended in weights that are not finite. Check {dense.name}, or lower learning_rate."
+            )
+        pruned = Checkpoint(f"{dense.name}, pruned to {density * 100:g}%", for_inference(student), dense.tokenizer)
+        if out is not None:
+            save_checkpoint(pruned, Path(out).expanduser())
     return pruned
 
 
@@ -112,8 +119,12 @@ def distil(
     learning_rate: float = 1e-4,
     hidden_weight: float = HIDDEN_WEIGHT,
     seed: int = 0,
+    until: ExitStack | None = None,
 ) -> Any:
-    """Train and prune ``pruning.model`` towards ``teacher``, and return it. Embeddings stay as they are."""
+    """Train and prune ``pruning.model`` towards ``teacher``, and return it. Embeddings stay as they are.
+
+    ``until`` keeps the training checkpoint, as in ``run_resumably``.
+    """
     student = pruning.model
     for module in student.modules():
         for parameter in module.parameters(recurse=False):
@@ -133,7 +144,7 @@ def distil(
             hidden_weight=hidden_weight,
         )
         settings = pruning.density, pruning.scope, pruning.floor, pruning.ramp, learning_rate, hidden_weight
-        return run_resumably(trainer, "Distilling", *settings).requires_grad_()
+        return run_resumably(trainer, "Distilling", *settings, until=until).requires_grad_()
 
 
 def _check(density: float, start: float | None, method: str, steps: int, hidden: float) -> None:
@@ -141,11 +152,11 @@ def _check(density: float, start: float | None, method: str, steps: int, hidden:
         raise unknown("method", method, ("second_order", *METHODS))
     if start is not None and method not in METHODS:
         raise InputError(f"start is where a gradual method begins. Leave it out, or pass a method from {METHODS}.")
-    if start is not None and not (isinstance(start, Real) and density < start <= 1):
+    if start is not None and (isinstance(start, bool) or not (isinstance(start, Real) and density < start <= 1)):
         raise InputError(f"start={start!r} is outside ({density}, 1]. Training can only lower the density from there.")
-    if not isinstance(steps, Integral) or steps < 0:
+    if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 0:
         raise InputError(f"steps={steps!r} is not a count; pass a whole number, or 0 for no training.")
     if not steps and method in METHODS:
         raise InputError(f"{method} pruning happens during training. Pass steps above 0, or method='second_order'.")
-    if not isinstance(hidden, Real) or not 0 <= hidden < float("inf"):
+    if isinstance(hidden, bool) or not isinstance(hidden, Real) or not 0 <= hidden < float("inf"):
         raise InputError(f"hidden_weight={hidden!r} is out of range; pass a number from 0 up.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import transformers
 from recipes import progress
 from recipes.data import Data, load_data, sample_rows
 from recipes.data.squad import has_answers
-from recipes.errors import InputError, require_counts, require_positive, require_seed
+from recipes.errors import InputError, python_number, require_counts, require_positive, require_seed
 from recipes.models import Checkpoint, Model, load_checkpoint
 from recipes.models.checkpoint import quiet_transformers, token_limit
 from recipes.models.heads import SEQUENCE, task_name
@@ -50,6 +51,7 @@ def fine_tune(
     require_seed(seed)
     require_counts(batch_size=batch_size, train_rows=train_rows, max_length=max_length)
     require_positive(epochs=epochs, learning_rate=learning_rate)
+    seed, max_length = map(python_number, (seed, max_length))
     if out is not None:
         require_empty(Path(out).expanduser())
     splits = load_data(data)
@@ -67,16 +69,17 @@ def fine_tune(
     encoded = encode_labelled(
         rows, find_task(start.model.config, rows, head=SEQUENCE, task=task), start.tokenizer, limit
     )
-    with tempfile.TemporaryDirectory() as scratch, quiet_transformers():
+    with tempfile.TemporaryDirectory() as scratch, quiet_transformers(), ExitStack() as saved:
         arguments = shared_arguments(
             scratch, batch_size, num_train_epochs=epochs, learning_rate=learning_rate, seed=seed
         )
         trainer = transformers.Trainer(
             start.model, arguments, transformers.DataCollatorWithPadding(start.tokenizer), encoded
         )
-        tuned = Checkpoint(f"{start.name}, fine-tuned", run_resumably(trainer, "Fine-tuning"), start.tokenizer)
-    if out is not None:
-        save_checkpoint(tuned, Path(out).expanduser())
+        trained = run_resumably(trainer, "Fine-tuning", until=saved)
+        tuned = Checkpoint(f"{start.name}, fine-tuned", trained, start.tokenizer)
+        if out is not None:
+            save_checkpoint(tuned, Path(out).expanduser())
     return tuned
 
 

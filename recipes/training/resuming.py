@@ -19,7 +19,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from recipes import __version__, machine, processes, progress
+from recipes import __version__, files, machine, processes, progress
 from recipes.errors import InputError
 from recipes.models.checkpoint import TRANSFORMERS_5
 from recipes.training.running import run_trainer
@@ -41,11 +41,15 @@ def digest(settings: Any, tensors: Iterable[Tensor], splits: Iterable[datasets.D
     return found.hexdigest()[:24]
 
 
-def run_resumably(trainer: transformers.Trainer, what: str, *settings: Any) -> Any:
-    """``run_trainer``, from the last checkpoint of this run. ``settings`` are whatever else decides its result."""
+def run_resumably(trainer: transformers.Trainer, what: str, *settings: Any, until: ExitStack | None = None) -> Any:
+    """``run_trainer``, from the last checkpoint of this run. ``settings`` are whatever else decides its result.
+
+    The checkpoint is removed at the end, or when ``until`` closes without an error: save the result within that.
+    """
     if not TRANSFORMERS_5:  # its Trainer can't read its own random state back under today's torch
         return run_trainer(trainer, what)
-    with ExitStack() as stack:
+    with ExitStack() as own:
+        stack = until or own
         key = stack.enter_context(_claim(_key(trainer, settings))) if processes.is_main_process() else None
         trainer.add_callback(_SameOrder())
         if (key := processes.from_each(key)[0]) is None:
@@ -53,10 +57,16 @@ def run_resumably(trainer: transformers.Trainer, what: str, *settings: Any) -> A
         folder = _root() / key
         trainer.args.output_dir = str(folder)
         trainer.add_callback(_Checkpoints(folder))
-        model = run_trainer(trainer, what, _last_checkpoint(folder))
-        processes.wait_for_all()
-        shutil.rmtree(folder, ignore_errors=True)
-        return model
+        stack.enter_context(_removed_on_success(folder))
+        with files.os_errors():
+            return run_trainer(trainer, what, _last_checkpoint(folder))
+
+
+@contextmanager
+def _removed_on_success(folder: Path) -> Iterator[None]:
+    yield
+    processes.wait_for_all()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _root() -> Path:
@@ -77,9 +87,10 @@ def _claim(key: str) -> Iterator[str | None]:
     """The key, under a lock; or None, since training without checkpoints is better than none."""
     with ExitStack() as stack:
         claimed = None
+        files.expire(machine.cache_folder())
         try:
             _root().mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(_root() / f"{key}.lock", blocking=False))
+            stack.enter_context(files.locked(_root() / f"{key}.lock"))
             claimed = key
         except filelock.Timeout:
             progress.notice("The same training is running elsewhere, so this run keeps no checkpoints.")

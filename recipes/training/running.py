@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import torch
 import transformers
 
 from recipes import files, machine, processes, progress
-from recipes.errors import InputError
+from recipes.errors import InputError, python_number
 from recipes.models import Checkpoint, for_inference
 from recipes.models.checkpoint import TRANSFORMERS_5, quiet_transformers
 
@@ -38,6 +39,7 @@ def training_arguments(folder: str | os.PathLike[str], **overrides: Any) -> tran
         settings |= {"train_sampling_strategy": "group_by_length", "warmup_steps": 0.1}
     else:
         settings |= {"group_by_length": True, "warmup_ratio": 0.1}
+    overrides = {name: python_number(value) for name, value in overrides.items()}
     return transformers.TrainingArguments(os.fspath(folder), **settings | overrides)
 
 
@@ -77,7 +79,7 @@ def run_trainer(trainer: transformers.Trainer, what: str, checkpoint: Path | Non
 
 def require_empty(out: Path) -> None:
     files.require_writable(out)
-    if out.exists() and any(out.iterdir()):
+    if not files.is_empty(out):
         raise InputError(f"{out} is not empty, and a trained model is not written over anything. Pass a new out.")
 
 
@@ -85,9 +87,11 @@ def save_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
     """The main process writes, and the others wait, so that each can read ``out`` afterwards."""
     processes.wait_for_all()
     if processes.is_main_process():
-        with files.staging(out) as staged, quiet_transformers():
+        with files.staging(out) as staged, quiet_transformers(), tempfile.TemporaryDirectory() as plain:
             checkpoint.model.save_pretrained(staged)
-            checkpoint.tokenizer.save_pretrained(staged)
+            checkpoint.tokenizer.save_pretrained(plain)  # tokenizers can't write to a path that is not UTF-8
+            for path in list(Path(plain).iterdir()):
+                shutil.move(path, staged)
     processes.wait_for_all()
 
 

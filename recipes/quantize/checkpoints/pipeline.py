@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -42,8 +43,9 @@ def quantize_model_from_checkpoint(
     run on; the process's own setting stays. Code and pickled objects in the folder run only with ``trust_code``.
     """
     check_settings(qconfig_spec, dtype, backend)
-    if not isinstance(trust_code, bool):
+    if not isinstance(trust_code, bool | np.bool_):
         raise InputError(f"trust_code={trust_code!r} is not True or False. Pass one of those.")
+    trust_code = bool(trust_code)
     checkpoint = find_checkpoint(logdir, checkpoint_name, trust_code=trust_code)
     run = Path(logdir).expanduser()
     if run.is_file() and run.absolute().parent.name == "checkpoints":
