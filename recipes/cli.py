@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import recipes
-from recipes.errors import AccuracyWarning, InputError
+from recipes.errors import AccuracyWarning, InputError, printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,6 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"unrecognized arguments: {' '.join(stray)}. See `recipes {known.command} --help`.", 2)
     options = vars(known)
     command, as_json, strict = options.pop("command"), options.pop("json", False), options.pop("strict", False)
+    require_shown = options.pop("require_shown", False)
+    if require_shown and command == "evaluate" and "baseline" not in options:
+        return _fail("--require-shown is about the drop from another model. Pass --baseline too.", 2)
     if len(options.get("label") or ()) == 1:
         (options["label"],) = options["label"]
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up too
@@ -46,9 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, on_terminate)
     print(report.to_json() if as_json else report)
     if report.files:
-        print(f"Wrote {options['out']}; its README.md shows how to run the model.", file=sys.stderr)
+        print(f"Wrote {printable(options['out'])}; its README.md shows how to run the model.", file=sys.stderr)
     if report.verdict in ("unclear", "missed"):
         print(f"recipes: warning: the verdict on max_drop is {report.verdict}.", file=sys.stderr)
+    if require_shown and not report.shown:
+        return _fail("the drop is not shown to be within max_drop, which --require-shown asks for.", 3)
     withheld = command == "compress" and not report.files  # out still holds an earlier model, so this is no success
     return 3 if report.verdict == "missed" or withheld or (strict and report.verdict == "unclear") else 0
 
@@ -83,7 +88,7 @@ def _quantize_checkpoint(
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"recipes: error: {message}", file=sys.stderr)
+    print(f"recipes: error: {printable(message)}", file=sys.stderr)
     return status
 
 
@@ -145,6 +150,9 @@ def _parser() -> argparse.ArgumentParser:
         add("--seed", type=int, metavar="N", help="for choosing rows (default: 0)")
         add("--json", action="store_true", help="print the report as JSON")
         add("--strict", action="store_true", help="exit with 3 on the verdict 'unclear' too, not only on 'missed'")
+        add(
+            "--require-shown", action="store_true", help="exit with 3 unless the whole 95%% interval is within max-drop"
+        )
         _add_reading(sub.add_argument_group("reading your own data").add_argument)
 
     add = bare_command(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable, Mapping, Set
 from numbers import Integral, Real
 from typing import Any
 
@@ -39,6 +40,13 @@ def require_flags(**flags: object) -> None:
             raise InputError(f"{name}={repr(value)[:40]} is not True or False. Pass one of those.")
 
 
+def require_names(**lists: Any) -> None:
+    """Refuse any argument that is given and is not names in an order. One string would be read letter by letter."""
+    for name, value in lists.items():
+        if value is not None and (isinstance(value, str | bytes | Set | Mapping) or not isinstance(value, Collection)):
+            raise InputError(f"{name} is a {type(value).__name__}. Pass a list of names, such as ['no', 'yes'].")
+
+
 def require_seed(seed: int) -> None:
     if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise InputError(f"seed={seed!r} is out of range; pass a whole number from 0 to {2**32 - 1}.")
@@ -60,6 +68,11 @@ def python_number(value: Any) -> Any:
     if isinstance(value, Integral):
         return int(value)
     return float(value if isinstance(value, float) else f"{float(value):.7g}")  # float32's 0.01 is 0.009999999776
+
+
+def printable(text: str) -> str:
+    """The text with its control characters, and any bytes of a file name that are not UTF-8, written as escapes."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def first_line(error: BaseException) -> str:

@@ -22,7 +22,7 @@ def run(*arguments):
 
 def test_compress_then_evaluate(trained, tmp_path, capsys):
     assert run("compress", trained, "--data", "sample", "--out", tmp_path, "--eval-rows", 50, "--threads", 1) == 0
-    assert "Verdict: met" in capsys.readouterr().out
+    assert "Verdict: unclear. The change in accuracy is +0.00 (-6.00 to +6.00)" in capsys.readouterr().out
     assert run("evaluate", tmp_path, "--data", "sample", "--baseline", trained, "--eval-rows", 50, "--json") == 0
     printed, saved = json.loads(capsys.readouterr().out), json.loads((tmp_path / "report.json").read_text())
     assert [row["metrics"] for row in printed["rows"]] == [row["metrics"] for row in saved["rows"]]
@@ -91,7 +91,7 @@ def test_progress_goes_to_stderr_and_leaves_the_json_clean(trained, tmp_path, ca
     monkeypatch.setattr(progress, "DELAY", 0)
     assert run("compress", trained, "--data", "sample", "--out", tmp_path, "--eval-rows", 40, "--json") == 0
     printed = capsys.readouterr()
-    assert json.loads(printed.out)["verdict"] == "met"
+    assert json.loads(printed.out)["rows_needed"] == 300
     assert all(step in printed.err for step in ("Checking the graph", "Calibrating", "Scoring", "Timing"))
 
 

@@ -59,7 +59,8 @@ def no_smoothing(monkeypatch):
 def test_a_folder_goes_in_and_a_measured_int8_model_comes_out(trained, out, cache):
     report = recipes.compress(trained, "sample", out=out)
     original, result = report.rows
-    assert (report.verdict, report.writer, report.float_layers, report.eval_rows) == ("met", "direct", (), 200)
+    assert (report.verdict, report.writer, report.float_layers, report.eval_rows) == ("unclear", "direct", (), 200)
+    assert result.change >= -0.01 and not report.shown and report.rows_needed >= 300
     assert original.metrics["accuracy"] > 0.95 and result.agreement >= 0.99
     assert result.bytes == (out / "model.onnx").stat().st_size < 0.4 * original.bytes
     assert original.bytes == (trained / "model.safetensors").stat().st_size
@@ -140,19 +141,21 @@ def broken(model):
 def test_the_promise_is_kept_with_a_channel_1000_times_too_loud(model, tokenizer, out):
     report = recipes.compress(broken(model), "sample", tokenizer=tokenizer, out=out)
     assert report["original"].metrics["accuracy"] > 0.95
-    assert (report.verdict, report.float_layers) == ("met", ())
+    assert report["int8"].change >= -0.01 and report.float_layers == ()
 
 
 def test_when_plain_int8_misses_just_the_guilty_layer_stays_in_float(model, tokenizer, out, no_smoothing):
     report = recipes.compress(broken(model), "sample", tokenizer=tokenizer, out=out)
-    assert (report.verdict, report.float_layers) == ("met", ("bert.encoder.layer.1.output.dense",))
+    assert report["int8"].change >= -0.01 and report.float_layers == ("bert.encoder.layer.1.output.dense",)
     assert "Kept in float" in str(report)
 
 
-def test_a_miss_warns_and_does_not_replace_a_result_that_met(
-    model, tokenizer, tmp_path, out, no_smoothing, monkeypatch
+@pytest.mark.parametrize(("max_drop", "verdict"), [(0.02, "met"), (0.01, "unclear")])
+def test_a_miss_warns_and_does_not_replace_a_result_whose_drop_was_within_max_drop(
+    model, tokenizer, tmp_path, out, no_smoothing, monkeypatch, max_drop, verdict
 ):
-    good = recipes.compress(model, "sample", tokenizer=tokenizer, out=out)
+    good = recipes.compress(model, "sample", tokenizer=tokenizer, out=out, max_drop=max_drop)
+    assert good.verdict == verdict
     monkeypatch.setattr(int8, "fewest", lambda *args: (0, True))  # a search that finds nothing
     model = broken(model)
     with pytest.warns(AccuracyWarning, match="missed"):

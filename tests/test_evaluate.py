@@ -45,7 +45,7 @@ def test_a_bare_onnx_file_carries_its_classes_but_needs_a_tokenizer(model, train
     with pytest.raises(InputError, match="no tokenizer beside"):
         recipes.evaluate(path, "sample")
     report = recipes.evaluate(path, "sample", tokenizer=trained, baseline=trained, eval_rows=60)
-    assert (report.verdict, report.eval_rows, report["model"].agreement) == ("met", 60, 1)
+    assert (report.verdict, report.eval_rows, report["model"].agreement) == ("unclear", 60, 1)
 
 
 @pytest.mark.filterwarnings("ignore")

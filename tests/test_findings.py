@@ -58,7 +58,7 @@ def test_metric_chooses_what_max_drop_guards(tokenizer):
         return float(np.all(predictions[references == 0] == 0))
 
     own, named = (report_on(tokenizer, [0, 1, 1, 2], BEFORE, AFTER, metric=m) for m in (cats, "macro-F1"))
-    assert (own.metric, own.verdict, own["b"].change, own["b"].metrics["accuracy"]) == ("cats", "met", 0, 0.75)
+    assert (own.metric, own.verdict, own["b"].change, own["b"].metrics["accuracy"]) == ("cats", "unclear", 0, 0.75)
     assert named.metric == "f1_macro" and named["b"].change == pytest.approx(-2 / 9)
 
 

@@ -137,10 +137,10 @@ def test_another_architecture_gives_the_int8_result(out, tokenizer, sample):
 
 
 def test_a_promise_that_no_student_keeps_gives_the_int8_result_and_removes_an_old_student(trained, out, quick):
-    assert "pruned.h5" in compress(trained, out).files
+    assert "pruned.h5" in compress(trained, out, eval_rows=10).files  # not `met`, so that it may be replaced
     report = compress(trained, out, max_drop=1e-6)
     assert fell_back(report, out, "No pruned model was both close enough") and not (out / "pruned.h5").exists()
-    assert report.verdict == "met" and all(one["strain"] > 1 and not one["chosen"] for one in report.candidates)
+    assert report["speed"].change >= 0 and all(one["strain"] > 1 and not one["chosen"] for one in report.candidates)
 
 
 def test_a_student_that_plainly_misses_on_the_held_out_rows_is_not_delivered(trained, out, lenient, monkeypatch):

@@ -18,7 +18,7 @@ import numpy as np
 
 from recipes.errors import InputError
 from recipes.measure import Predictor, Row
-from recipes.measure.quality import paired_interval, verdict
+from recipes.measure.quality import bootstrap, verdict
 from recipes.measure.timing import time_predictors
 
 MEMORISED_ERROR = 0.04  # assumed where the tuning rows show none; low, since fewer answers change on those, too
@@ -57,8 +57,8 @@ class Judge:
                 if answers:
                     wrong = min(MOST_ERROR, max(1 - before, min(MEMORISED_ERROR, 2 * error, 2 * hardness)))
                     expected = math.hypot(distance, wrong) - wrong
-                low, high = paired_interval(task, outputs, self.reference, labels)
-                shown = before - after + (high - low) / 3  # with nine chances in ten, the loss is no more
+                low, high = np.percentile(bootstrap(task, outputs, self.reference, labels), [2.5, 97.5])
+                shown = before - after + float(high - low) / 3  # with nine chances in ten, the loss is no more
                 expected = min(expected, max(shown, expected / LABELS_LEEWAY))
         strain = expected / self.max_drop
         return (strain if strain < _MOST_STRAIN else _MOST_STRAIN), float(np.nan_to_num(error, nan=1))

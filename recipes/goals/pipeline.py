@@ -14,14 +14,24 @@ from recipes import machine, progress
 from recipes.data import Data, data_notes, held_out_split
 from recipes.data.columns import Column
 from recipes.data.loading import load_alike
-from recipes.errors import InputError, require_counts, require_positive, require_seed, unknown
+from recipes.errors import (
+    InputError,
+    python_number,
+    require_counts,
+    require_flags,
+    require_names,
+    require_positive,
+    require_seed,
+    unknown,
+)
 from recipes.goals import material, output, size
 from recipes.goals.budget import plan_budget
+from recipes.goals.hashing import function_hash
 from recipes.goals.int8 import kernel_options, write_int8
 from recipes.goals.speed import Search
 from recipes.goals.workspace import fingerprint, open_workspace
 from recipes.measure import Predictor, Report, compare
-from recipes.measure.advice import NOT_FASTER, say_early
+from recipes.measure.advice import NOT_FASTER, require_finite, say_early
 from recipes.measure.findings import as_requested, check_requests
 from recipes.measure.opening import model_file, open_checkpoint
 from recipes.measure.quality import check_max_drop
@@ -115,6 +125,15 @@ def compress(
             raise InputError(f"max_mb is for the goal size, and this is {goal}. Pass goal='size', or leave it out.")
     require_seed(seed)
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
+    require_positive(batch_size=batch_size)  # which, unlike the others, can't be None
+    require_flags(trust_code=trust_code, batch_invariant=batch_invariant)
+    require_names(label_names=label_names)
+    if not isinstance(out, str | os.PathLike):
+        raise InputError(f"out is a {type(out).__name__}. Pass the path of a folder.")
+    max_drop, minutes, max_mb, threshold = map(python_number, (max_drop, minutes, max_mb, threshold))
+    eval_rows, max_length, batch_size, threads = map(python_number, (eval_rows, max_length, batch_size, threads))
+    show_changed, seed = python_number(show_changed), python_number(seed)
+    label_names = None if label_names is None else list(label_names)
     out, deadline = Path(out).expanduser(), started + 60 * minutes
     output.require_room(out, others={"speed": [output.PRUNED], "size": [output.SMALL]}.get(goal, []))
     output.require_apart(out, model_file(model))
@@ -144,11 +163,12 @@ def compress(
     say_early(original, wanted, max_drop, "original")
     if traced := goal != "size" and find_encoder(checkpoint.model) is None:
         progress.notice(f"Attention can't be fused for {checkpoint.name}. The fallback, tracing it, gains less speed.")
-    batch_invariant = isinstance(found, Embedding) if batch_invariant is None else batch_invariant
+    batch_invariant = isinstance(found, Embedding) if batch_invariant is None else bool(batch_invariant)
     checkpoint = _as_served(checkpoint, found)
     settings = {"goal": goal, "length": original.max_length, "batch": [batch_size, batch_invariant], "seed": seed}
     if goal != "int8":
         settings |= {"promise": [max_drop, max_mb, threshold, found.metrics[0]], "threads": original.backend.threads}
+        settings["own_metric"] = found.own_metric and function_hash(found.own_metric)
     key = fingerprint(checkpoint, [tuning if goal == "int8" else pool, wanted], settings | {"task": found.name})
 
     with open_workspace(key, out) as workspace, machine.torch_threads(original.backend.threads):
@@ -169,6 +189,7 @@ def compress(
         )
         tuning, rows = found.sample(tuning, budget.tuning_rows, seed), found.sample(wanted, budget.held_out_rows, seed)
         held = partial(workspace.remember, f"held-out-{len(rows)}", lambda: original.predict(rows))
+        require_finite(found, held(), checkpoint.name)
         exporter = None if goal == "size" else Exporter(checkpoint.model, checkpoint.tokenizer)
         if exporter is None:
             smallest = size.Search(checkpoint.model, original, workspace, rows, held(), max_drop, max_mb, seed)

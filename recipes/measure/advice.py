@@ -12,11 +12,13 @@ from recipes import progress
 from recipes.data import data_notes, sample_rows
 from recipes.errors import InputError
 from recipes.measure.predictor import Predictor
+from recipes.measure.quality import UNSEEN_ROWS
 from recipes.measure.report import Row
 from recipes.tasks import ClassTask, Task
 
 NAME_LABELS = "If a column holds labels, name it with label=."
 NOT_FASTER = "is not faster than"
+NOT_FINITE = "outputs that are not finite (NaN or infinity)"
 _ROWS_A_CLASS = 8  # that show the order of a model's classes
 
 
@@ -29,7 +31,7 @@ def say_early(original: Predictor, rows: datasets.Dataset, max_drop: float | Non
     if not doubts and task.own_metric is None:
         return
     glance = sample_rows(rows, task.tuning_rows // 10)
-    outputs = original.predict(glance, what="Checking")
+    require_finite(task, outputs := original.predict(glance, what="Checking"), name)
     if task.own_metric is not None:
         try:
             task.score(outputs, task.reference(task.labels(glance), outputs))
@@ -43,10 +45,19 @@ def say_early(original: Predictor, rows: datasets.Dataset, max_drop: float | Non
             progress.notice(doubt)
 
 
+def require_finite(task: Task, outputs: np.ndarray, name: str) -> None:
+    """Refuse a model that others are to be compared with, or that is measured alone, if it is broken."""
+    if task._broken(outputs):
+        raise InputError(
+            f"{name} gives {NOT_FINITE}, so it can't be scored. Its training may have diverged, or its weights "
+            "overflowed in float16. Pass an earlier checkpoint, or one saved in float32."
+        )
+
+
 def too_few(task: Task, rows: datasets.Dataset, max_drop: float | None) -> list[str]:
     """The rule of three: no change in n rows only shows a rate under 3 / n."""
     count = len(set(rows.select_columns("text")[:]["text"])) if task.by_query else len(rows)
-    if not max_drop or count >= (needed := math.ceil(3 / max_drop - 1e-9)):
+    if not max_drop or count >= (needed := math.ceil(UNSEEN_ROWS / max_drop - 1e-9)):
         return []
     return [
         f"{count:,} {'queries' if task.by_query else 'rows'} are too few to rule out a drop of {max_drop:g}, even if "
@@ -67,11 +78,7 @@ def notes_on(
     elif doubt := task.doubt(rows, outputs, first.variant):
         notes.append(doubt)
     notes += task.length_notes(rows, original.tokenizer, original.max_length)
-    notes += (few := too_few(task, rows, max_drop))
-    if max_drop and not few and last.interval and last.interval[0] < -max_drop <= (last.change or 0):
-        notes.append(
-            f"The interval reaches beyond a drop of {max_drop:g}: these rows are too few to tell it from noise."
-        )
+    notes += too_few(task, rows, max_drop)
     if max_drop is not None and last.latency_ms and first.latency_ms and last.latency_ms >= first.latency_ms:
         notes.append(f"On this CPU, {last.variant} {NOT_FASTER} {first.variant}.")
     return notes

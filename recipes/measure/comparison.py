@@ -11,10 +11,11 @@ import numpy as np
 from recipes import machine
 from recipes.data import data_name, sample_rows
 from recipes.errors import InputError
-from recipes.measure.advice import NAME_LABELS, notes_on
+from recipes.measure.advice import NAME_LABELS, NOT_FINITE, notes_on, require_finite
+from recipes.measure.decision import Decision, decide
 from recipes.measure.findings import alone, findings
 from recipes.measure.predictor import BULK_BATCH, Predictor
-from recipes.measure.quality import paired_interval, verdict
+from recipes.measure.quality import paired_interval
 from recipes.measure.report import Report, Row
 from recipes.measure.timing import time_predictors
 
@@ -57,9 +58,15 @@ def compare(
     found = alone(original.task, rows, first)
     if others:
         found = findings(original.task, rows, others[-1], first, show_changed, 0.01 if max_drop is None else max_drop)
-    last, judged = table[-1], None
-    if max_drop is not None and last.change is not None and last.interval is not None:
-        judged = verdict(last.change, last.interval, max_drop)
+    task, decision = original.task, Decision()
+    broken = [name for name, logits in zip(variants, (first, *others), strict=True) if task._broken(logits)]
+    if max_drop is None or not others:
+        max_drop = None
+    elif table[-1].variant in broken:
+        decision = Decision("missed", shown=False)
+    else:
+        decision = decide(task, table[0], table[-1], first, task.reference(task.labels(rows), first), max_drop)
+    failures = [f"{name} gives {NOT_FINITE}, which is a failure whatever its score is." for name in broken]
     return Report(
         rows=table,
         model=model,
@@ -71,9 +78,11 @@ def compare(
         throughput_batch_size=bulk,
         max_length=original.max_length,
         environment=machine.describe(original.backend.threads),
-        max_drop=max_drop if judged else None,
-        verdict=judged,
-        notes=tuple(notes_on(table, original, rows, first, max_drop if judged else None)),
+        max_drop=max_drop,
+        verdict=decision.verdict,
+        shown=decision.shown,
+        rows_needed=decision.rows_needed,
+        notes=(*failures, *decision.notes, *notes_on(table, original, rows, first, max_drop)),
         task=original.task.name,
         **found,
     )
@@ -92,6 +101,7 @@ def score(
     for name, predictor in variants.items():
         logits = task.aligned(outputs[name], predictor.task)
         if not table:
+            require_finite(task, logits, name)
             original, reference = logits, task.reference(task.labels(rows), logits)
         row = Row(name, task.score(logits, reference), predictor.backend.size())
         if table:

@@ -14,7 +14,15 @@ import datasets
 from recipes.data import Data
 from recipes.data.columns import Column
 from recipes.data.loading import load_alike
-from recipes.errors import InputError, require_counts, require_flags, require_seed
+from recipes.errors import (
+    InputError,
+    python_number,
+    require_counts,
+    require_flags,
+    require_names,
+    require_positive,
+    require_seed,
+)
 from recipes.measure.advice import say_early
 from recipes.measure.comparison import compare
 from recipes.measure.findings import as_requested, check_requests
@@ -68,6 +76,11 @@ def evaluate(
     require_seed(seed)
     require_flags(trust_code=trust_code)
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
+    require_positive(batch_size=batch_size)  # which, unlike the others, can't be None
+    require_names(label_names=label_names)
+    max_drop, threshold, show_changed, seed = map(python_number, (max_drop, threshold, show_changed, seed))
+    eval_rows, max_length, batch_size, threads = map(python_number, (eval_rows, max_length, batch_size, threads))
+    label_names = None if label_names is None else list(label_names)
     if show_changed and baseline is None:
         raise InputError("show_changed lists the rows on which two models differ. Pass a baseline too.")
     task = heads.task_name(task)

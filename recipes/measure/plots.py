@@ -6,6 +6,8 @@ import io
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from recipes.errors import printable
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -16,9 +18,11 @@ GREY, BLUE = "#9aa0a6", "#1f77b4"
 
 def bars(axes: Any, values: Mapping[str, float], label: str, form: str = "{:.1f}") -> None:
     """Labelled horizontal bars, from the top down. The first, which the others are compared with, is grey."""
-    drawn = axes.barh(list(values), list(values.values()), color=[GREY, *[BLUE] * (len(values) - 1)], height=0.6)
+    places = range(len(values))
+    drawn = axes.barh(places, list(values.values()), color=[GREY, *[BLUE] * (len(values) - 1)], height=0.6)
+    axes.set_yticks(places, [_literal(name) for name in values])
     axes.bar_label(drawn, fmt=form, padding=3)
-    axes.set(xlabel=label, ylim=(len(values) - 0.5, -0.5))
+    axes.set(xlabel=_literal(label), ylim=(len(values) - 0.5, -0.5))
     axes.margins(x=0.2)
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -43,6 +47,11 @@ def report_figure(report: Report) -> Figure:
     quality.set_xlabel(f"change in {report.metric}, points (95% interval)")
     quality.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def _literal(name: object) -> str:
+    """Matplotlib would read what stands between two dollar signs as a formula."""
+    return printable(str(name)).replace("$", r"\$")
 
 
 def png(figure: Figure) -> bytes:

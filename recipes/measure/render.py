@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
+from recipes.errors import printable
+
 if TYPE_CHECKING:
     from recipes.measure.report import Report, Row
 
@@ -19,14 +21,14 @@ _WRITERS = {
 }
 _ADVICE = {
     "met": "",
-    "unclear": " The interval reaches both sides of the limit; more held-out rows would settle it.",
+    "unclear": " These rows can't tell whether the limit holds.",
     "missed": " Try batch_invariant, tuning rows more like the held-out ones, or a larger max_drop.",
 }
 
 
 def text(report: Report) -> str:
-    below = [textwrap.fill(line, 110, subsequent_indent="  ") for line in _lines_below(report)]
-    return "\n".join([_title(report), "", _table(report, "simple", "\n"), "", *below])
+    below = [textwrap.fill(printable(line), 110, subsequent_indent="  ") for line in _lines_below(report)]
+    return "\n".join([printable(_title(report)), "", _table(report, "simple", "\n"), "", *below])
 
 
 def markdown(report: Report) -> str:
@@ -35,13 +37,15 @@ def markdown(report: Report) -> str:
 
 
 def html(report: Report) -> str:
-    below = "<br>".join(escape(line) for line in _lines_below(report))
-    return f"<p><b>{escape(_title(report))}</b></p>{_table(report, 'html')}<p><small>{below}</small></p>"
+    below = "<br>".join(escape(printable(line)) for line in _lines_below(report))
+    return f"<p><b>{escape(printable(_title(report)))}</b></p>{_table(report, 'html')}<p><small>{below}</small></p>"
 
 
 def verdict_line(report: Report) -> str:
     row, advice = report.rows[-1], _ADVICE[str(report.verdict)]
-    if report.verdict == "missed" and report.goal is None:
+    if report.verdict == "missed" and row.change is not None and row.change >= -(report.max_drop or 0):
+        advice = " Its outputs are not all finite."
+    elif report.verdict == "missed" and report.goal is None:
         advice = ""
     elif report.verdict == "missed" and report.goal == "size":
         advice = " Try a larger max_mb, or more minutes."
@@ -51,9 +55,19 @@ def verdict_line(report: Report) -> str:
     )
 
 
+def shown_line(report: Report) -> str:
+    claim = "shown to be within max_drop at 95% confidence"
+    if report.shown:
+        return f"The drop is {claim}."
+    more = f"; about {report.rows_needed:,} held-out rows would settle it" if report.rows_needed else ""
+    if report.verdict == "met" and not more:
+        more = ", and it is so near the limit that more rows may not settle it"
+    return f"The drop is not {claim}{more}."
+
+
 def _not_markdown(line: str) -> str:
     marks = r"([\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#>+-]|:(?=//)|(?<=www)\.)"  # an _ inside a word is no mark
-    return re.sub(marks, r"\\\1", escape(" ".join(line.split()), quote=False))
+    return re.sub(marks, r"\\\1", escape(printable(" ".join(line.split())), quote=False))
 
 
 def _title(report: Report) -> str:
@@ -69,7 +83,7 @@ def _table(report: Report, style: str, gap: str = " ") -> str:
     headers += [f"median{gap}ms", f"p95{gap}ms", "rows/s"]
     cells = [
         [
-            _not_markdown(row.variant) if style == "pipe" else row.variant,
+            _not_markdown(row.variant) if style == "pipe" else printable(row.variant),
             *(number(row.metrics[name], ".4f") for name in metrics),
             _change(row),
             number(row.agreement, ".1%"),
@@ -94,6 +108,8 @@ def _lines_below(report: Report) -> list[str]:
     lines, first, last = [], report.rows[0], report.rows[-1]
     if report.verdict:
         lines.append(verdict_line(report))
+        if report.shown is not None:
+            lines.append(shown_line(report))
         if report.goal == "size":
             lines.append(
                 f"The file is {first.bytes / last.bytes:.1f}x smaller than the {first.variant}. It computes in float; "

@@ -65,6 +65,8 @@ class Report:
     reindex: bool | None = None  # for an embedder, whether to embed the documents again
     changed: tuple[dict[str, str], ...] | None = None  # None unless asked for
     candidates: tuple[dict[str, Any], ...] = ()  # the models that the goal speed or size tried, in order
+    shown: bool | None = None  # whether the last row's whole confidence interval is within max_drop
+    rows_needed: int | None = None  # if not, about how many held-out rows would settle it
 
     def __getitem__(self, variant: str) -> Row:
         if variant not in self:
