@@ -47,7 +47,6 @@ class Adapter:
             # The base is loaded at its own size, and grows as the adapter is merged.
             sizes = ("vocab_size", *["num_hidden_layers"] * bool(self._settings().get("layer_replication")))
             own.update({name: getattr(config, name) for name in sizes if hasattr(config, name)})
-            own.architectures = [*dict.fromkeys([*(own.architectures or []), *(config.architectures or [])])] or None
             return own
         weights = self._weights()
         for name in ("classifier.weight", "classifier.out_proj.weight"):
@@ -71,7 +70,7 @@ class Adapter:
             raise self._unfit(first_line(error)) from error
         if odd := sorted(key for key in wanted.symmetric_difference(saved) if "lora_" in key):
             raise self._unfit(f"only one of them has {odd[0]}")
-        known = wanted | {key.removeprefix(_PREFIX) for key in model.state_dict()}
+        known = wanted | {key.removeprefix(_PREFIX).replace(".default.", ".") for key in model.state_dict()}
         if extra := sorted(set(saved) - known):
             raise InputError(
                 f"The adapter {self.source} has weights that are left over in a {type(base).__name__}: "

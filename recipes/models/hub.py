@@ -56,6 +56,11 @@ def cache_only(source: str) -> bool:
     return not _answers(hub.hf_hub_url(source, "config.json"), time.monotonic() // _REMEMBERED)
 
 
+def location(source: str) -> str:
+    """What to pass to ``from_pretrained``. Given a name, it asks the hub even under ``local_files_only``."""
+    return str(_snapshot(source)) if cache_only(source) else source
+
+
 def file_names(source: str) -> list[str]:
     """The files at the top of a folder or a repository. Where the hub gives no list, those that are cached."""
     folder = Path(source) if Path(source).exists() else _snapshot(source)

@@ -51,7 +51,7 @@ def load_config(source: str, trust_code: bool = False) -> Any:
         raise InputError(f"The folder {source} has no config.json. Pass the folder that save_pretrained wrote.")
     with loading(source, "config"):
         return transformers.AutoConfig.from_pretrained(
-            source, trust_remote_code=trust_code, local_files_only=hub.cache_only(source)
+            hub.location(source), trust_remote_code=trust_code, local_files_only=hub.cache_only(source)
         )
 
 
@@ -67,7 +67,7 @@ def load_weights(
         return _load_pruned(source, config, auto), []
     with loading(source, "weights"):
         model, info = auto.from_pretrained(
-            source,
+            hub.location(source),
             config=config,
             **{"dtype" if TRANSFORMERS_5 else "torch_dtype": torch.float32},
             output_loading_info=True,

@@ -32,11 +32,11 @@ def load_tokenizer(source: Any, trust_code: bool = False) -> Any:
             find_file(source, "tokenizer.json") or find_file(source, "added_tokens.json")
             options = {"trust_remote_code": trust_code, "local_files_only": hub.cache_only(source)}
             try:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options)
+                tokenizer = transformers.AutoTokenizer.from_pretrained(hub.location(source), **options)
             except ValueError as error:
                 if "TokenizersBackend" not in str(error):  # transformers 5's name for the class below
                     raise
-                tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source, **options)
+                tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(hub.location(source), **options)
     else:
         tokenizer = copy.deepcopy(source)
     # For a folder with no vocabulary, transformers makes up a tokenizer that knows only the special tokens.

@@ -25,7 +25,6 @@ from onnx import TensorProto
 from torch import nn
 
 from recipes.models import Block, Embedder, Encoder
-from recipes.models.embedder import OUTPUT
 from recipes.models.heads import ANSWER, SEQUENCE, TOKEN
 from recipes.runtime.graph import CONTRIB, Graph
 
@@ -110,11 +109,13 @@ def _output_vector(g: Graph, pooled: list[str], embedder: Embedder) -> None:
         if step == "dense":
             layer, activation = next(dense)
             x, width = _activate(g, g.linear(x, layer), type(activation).__name__.lower()), layer.out_features
+        elif step == "log_sigmoid":
+            x = g.op("Neg", g.op("Softplus", g.op("Neg", x)))
         else:
             x = g.op("Div", x, g.op("Max", g.op("ReduceL2", x, g.ints([1])), g.constant(np.float32(1e-12))))
     if (kept := embedder.settings.truncate or width) < width:
         x, width = g.op("Slice", x, g.ints([0]), g.ints([kept]), g.ints([1])), kept
-    g.output(OUTPUT, x, ["batch", width])
+    g.output(embedder.settings.output, x, ["batch", width])
 
 
 def _embed(g: Graph, encoder: Encoder, packing: _Packing, has_segments: bool) -> str:
