@@ -71,6 +71,7 @@ def test_joined_files_lose_their_second_header(header):
     [
         ("a.csv", "label,text,\n0,bad,\n1,good, really\n", "Line 3 .*' really' in column 3.*quote marks"),
         ("a.csv", "text,label,,\nbad,0,,\ngood, really,1,\n", "Line 3 .*'1' in column 3"),
+        ("a.xlsx", workbook(A=[["label", "text"], [1, "good", "really"]]), "Row 2 .*'really' in column 3"),
         ("a.csv", ",text,by\n0,a,me\n1,cut\n2,short,me\n", "Line 3 .*fewer cells"),
         ("a.csv", "text,label\na,x\nlabel,text\ny,b\n", "Line 3 .*like a header"),
         ("a.csv", "text\na\ntext\nb\n", "Line 3 .*like a header"),

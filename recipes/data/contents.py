@@ -22,7 +22,10 @@ def read_bytes(path: Path) -> bytes:
     if path.suffix.lower() != ".gz":
         return path.read_bytes()
     with gzip.open(path) as file:
-        limits.check_size(file.seek(limits.MAX_BYTES + 1), path.name)  # seeking unpacks without keeping anything
+        feeds = 0
+        while chunk := file.read(2**20):  # nothing is kept until all of it is known to be within the limits
+            limits.check_size(file.tell(), path.name)
+            limits.check_rows(feeds := feeds + chunk.count(b"\n"), path.name, "line")
         file.seek(0)
         return file.read()
 

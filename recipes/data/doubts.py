@@ -79,15 +79,15 @@ def _summaries(table: Table, used: list[int], keep: np.ndarray) -> Iterator[str]
 def _spills(table: Table, used: list[int]) -> Iterator[str]:
     """A delimiter in a text that has no quote marks pushes the rest of the row into a column with no name."""
     unnamed = [name == str(number) for number, name in enumerate(table.names, 1)]
-    if table.delimiter is None or all(unnamed):
+    if all(unnamed):
         return
     for column in range(min(used) + 1, len(unnamed)):
         if unnamed[column] and column not in used:
             for row, cell in filled_cells(table.columns[column]):
-                if cell.strip():
+                if isinstance(cell, str) and cell.strip():
                     yield (
                         f"{table.where(row)} has {cell[:40]!r} in column {column + 1}, which has no name and was not "
-                        "read. If that is a part of a text, put quote marks round the text."
+                        "read. If that is a part of a text, join the cells, or in a CSV file put quote marks round it."
                     )
                     return
 

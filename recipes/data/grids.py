@@ -217,7 +217,9 @@ def _table(
     heading = [_bare(cell) for cell in names if cell.strip()]
     named = max((i for i, cell in enumerate(names, 1) if cell.strip()), default=width)
     starts = {*heading, *USUAL, ""} if heading else set()
-    dense, flat, numbers, short, notes, empty, repeated = min(usual, width or usual, DENSE), [], [], [], [], 0, 0
+    dense, flat, short, empty, repeated = min(usual, width or usual, DENSE), [], [], 0, 0
+    numbers: list[int] = []
+    notes: list[str] = []
     rest: dict[int, Sparse] = defaultdict(lambda: Sparse(numbers, ""))
     for line, cells in records:
         if not any(map(str.strip, cells)):
