@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 import torch
 
 from recipes.errors import InputError, require_flags
-from recipes.models import adapters, heads, leftovers, sentence
+from recipes.models import adapters, encoder_only, heads, leftovers, sentence, setfit
 from recipes.models.calling import is_own, with_named_outputs
+from recipes.models.embedder import Embedder
 from recipes.models.heads import answers_questions, require_classifier, saved_to_answer
 from recipes.models.sources import (
     TRANSFORMERS_5,
@@ -100,6 +101,8 @@ def load_checkpoint(
     require_classifier(name, model.config, [name])
     model, notes = plain_model(model, task)
     head = heads.head_of(model)
+    if new_head and isinstance(model, Embedder):
+        raise InputError("A model with pooling can't be given a new head once it is loaded. Pass its folder or name.")
     if head is None or (new_head and head != heads.SEQUENCE):
         raise InputError(
             f"A {name} has no classifier. Load it with AutoModelForSequenceClassification, or pass task='embedding'."
@@ -157,12 +160,21 @@ def _from_files(
     adapter = adapters.find_adapter(source, base_model)
     weights = adapter.base if adapter else sentence.encoder_folder(source)
     config = adapter.config(trust_code) if adapter else load_config(weights, trust_code)
-    require_classifier(source, config, [] if new_head else config.architectures or [])
     homes = [source, weights] if adapter else [source]
     head = heads.SEQUENCE if new_head else _head(homes, config, adapter.head if adapter else None, task)
     notes: list[str] = []
+    few_shot = None
+    if not new_head and task != "embedding" and setfit.is_saved_in(source):
+        few_shot, head = setfit.read_head(source, trust_code), heads.EMBEDDING
+    elif not new_head and sentence.pools_to_score(source):
+        head = heads.EMBEDDING  # what is loaded is a bare encoder, and the modules after it give the logits
+    encoder = encoder_only.encoder_class(config) if head == heads.EMBEDDING else None
+    if encoder is None:
+        require_classifier(source, config, [] if new_head else config.architectures or [])
+    elif not encoder_only.is_named(config, config.architectures or []):
+        notes.append(encoder_only.LEFT_OUT)
     pooled = head == heads.EMBEDDING and any(read_json(home, "modules.json") for home in homes)
-    if not new_head:
+    if not new_head and few_shot is None:
         complete = bool(pooled or adapter or heads.saved_head(config))
         notes += leftovers.files_beside(source, complete=complete, encoder_only=task == "embedding")
     # A head that has these classes already keeps its own order of them.
@@ -179,8 +191,8 @@ def _from_files(
     if saved_as in ("float16", "bfloat16"):
         notes.append(f"The original is stored in {saved_as}, and was run in float32.")
 
-    model, untrained = load_weights(weights, config, heads.AUTO[head], trust_code, new_head=bool(new_head))
-    if not new_head and not pooled:  # sentence-transformers, too, runs transformers' own class
+    model, untrained = load_weights(weights, config, encoder or heads.AUTO[head], trust_code, new_head=bool(new_head))
+    if not (new_head or pooled or encoder):  # sentence-transformers, too, runs transformers' own class
         leftovers.require_known_class(source, config, trust_code)
     if adapter:
         model, untrained = adapter.merge(model, untrained)
@@ -189,7 +201,9 @@ def _from_files(
     if head == heads.EMBEDDING:
         model, more = sentence.embedder(model, homes)
         notes += more
-    elif not new_head and config.num_labels == 1:
+        model = setfit.classifier(source, model, few_shot) if few_shot else model
+        heads.require_head(heads.head_of(model), task)
+    elif not new_head:
         sentence.read_cross_encoder(source, model.config)
     name = Path(source).resolve().name if Path(source).is_dir() else source
     return replace(_paired(name, model.eval(), tokenizer, notes, task), size=weights_size(weights))
@@ -219,7 +233,7 @@ def _paired(name: str, model: Any, tokenizer: Any, notes: Sequence[str], task: s
             f"The tokenizer has {len(tokenizer):,} tokens, but {name} has embeddings for {vocabulary:,}. "
             "Pass the tokenizer that the model was trained with."
         )
-    if heads.head_of(model) == heads.EMBEDDING:
+    if isinstance(model, Embedder):
         sentence.fit_tokenizer(tokenizer, model.config)
     model = with_named_outputs(model)
     heads.require_outputs(model)

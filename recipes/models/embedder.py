@@ -1,4 +1,7 @@
-"""An encoder with the steps that make one vector of a text (Reimers and Gurevych, 2019), as one module."""
+"""An encoder with the steps that make one vector of a text (Reimers and Gurevych, 2019), as one module.
+
+With a last dense step that gives logits, the same module is a classifier or a cross-encoder.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-OUTPUT = "sentence_embedding"
+OUTPUT, LOGITS = "sentence_embedding", "logits"
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")  # the classes that may follow a dense layer
 
@@ -22,7 +25,7 @@ class EmbedderSettings:
     """They are kept in the config, as ``embedder``, and so reach the ONNX file."""
 
     pooling: Sequence[str] = ("mean",)  # several are put side by side
-    steps: Sequence[str] = ()  # after pooling: "dense" or "normalize"
+    steps: Sequence[str] = ()  # after pooling: "dense", "normalize" or "log_sigmoid"
     truncate: int | None = None  # keep this many dimensions, at the very end
     similarity: str = "cosine"
     query_prompt: str = ""
@@ -30,6 +33,7 @@ class EmbedderSettings:
     default_prompt: str = ""
     max_length: int | None = None
     lower_case: bool = False
+    output: str = OUTPUT  # or LOGITS, if the steps end in a head
 
     @classmethod
     def of(cls, config: Any) -> EmbedderSettings:
@@ -38,7 +42,7 @@ class EmbedderSettings:
 
 
 class Embedder(nn.Module):
-    """Called like a transformers model; its one output is ``sentence_embedding``, (batch, dimension)."""
+    """Called like a transformers model; its one output is ``settings.output``, (batch, dimension)."""
 
     def __init__(self, encoder: Any, settings: EmbedderSettings, dense: Sequence[nn.Sequential] = ()) -> None:
         """``dense`` has a linear layer and its activation for each such step."""
@@ -54,7 +58,13 @@ class Embedder(nn.Module):
     ) -> dict[str, Tensor]:
         segments = {"token_type_ids": token_type_ids} if self._reads_segments else {}
         hidden = self.base_model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **segments)[0]
-        return {OUTPUT: embed(hidden, attention_mask, self.settings, list(self.dense))}
+        return {self.settings.output: embed(hidden, attention_mask, self.settings, list(self.dense))}
+
+    @property
+    def width(self) -> int:
+        """Of its output, before ``truncate``."""
+        steps: list[Any] = list(self.dense)
+        return steps[-1][0].out_features if steps else len(self.settings.pooling) * self.config.hidden_size
 
     def set_attn_implementation(self, name: str) -> None:
         self.base_model.set_attn_implementation(name)
@@ -64,7 +74,10 @@ def embed(hidden: Tensor, mask: Tensor, settings: EmbedderSettings, dense: Seque
     """From the last hidden state, (batch, length, width), to the texts' vectors."""
     x, layers = torch.cat([_pool(hidden, mask, mode) for mode in settings.pooling], dim=1), iter(dense)
     for step in settings.steps:
-        x = next(layers)(x) if step == "dense" else functional.normalize(x, dim=1)
+        if step == "log_sigmoid":  # the exporter's own is Log(Sigmoid(x)), which reaches -inf
+            x = -functional.softplus(-x)
+        else:
+            x = next(layers)(x) if step == "dense" else functional.normalize(x, dim=1)
     return x[:, : settings.truncate]
 
 

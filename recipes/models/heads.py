@@ -9,8 +9,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from recipes.errors import InputError, unknown
+from recipes.models import encoder_only
 from recipes.models.calling import is_own, made_up_outputs, own_code
-from recipes.models.embedder import Embedder
+from recipes.models.embedder import LOGITS, Embedder, EmbedderSettings
 
 SEQUENCE, TOKEN, ANSWER, EMBEDDING = "text-classification", "token-classification", "question-answering", "embedding"
 CLASS_ENDINGS = {"ForSequenceClassification": SEQUENCE, "ForTokenClassification": TOKEN, "ForQuestionAnswering": ANSWER}
@@ -63,7 +64,7 @@ def task_name(task: str | None) -> str | None:
 def head_of(model: Any) -> str | None:
     """The head of a loaded model, whatever its config says."""
     if isinstance(model, Embedder):
-        return EMBEDDING
+        return SEQUENCE if model.settings.output == LOGITS else EMBEDDING
     named = named_head(kind.__name__ for kind in type(model).__mro__)
     wraps_encoder = getattr(model, "base_model", None) is not model and is_own(getattr(model, "forward", None))
     own_head = wraps_encoder and not type(model).__name__.endswith(("MaskedLM", "PreTraining"))
@@ -72,7 +73,9 @@ def head_of(model: Any) -> str | None:
 
 def saved_head(config: Any) -> str | None:
     """The head of the model that a config was saved from."""
-    return EMBEDDING if hasattr(config, "embedder") else named_head(getattr(config, "architectures", None) or [])
+    if hasattr(config, "embedder"):
+        return SEQUENCE if EmbedderSettings.of(config).output == LOGITS else EMBEDDING
+    return named_head(getattr(config, "architectures", None) or [])
 
 
 def named_head(classes: Iterable[str]) -> str | None:
@@ -136,6 +139,8 @@ def class_names(config: Any) -> list[str]:
 
 def require_classifier(name: str, config: Any, architectures: list[str]) -> None:
     """Refuse a model that no task can score."""
+    if hasattr(config, "embedder") or encoder_only.is_named(config, architectures):
+        return
     kind = config.model_type
     generates = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
     causal = getattr(config, "is_decoder", False) and any(
@@ -156,7 +161,7 @@ def cross_encoder(config: Any) -> dict[str, str] | None:
     older = getattr(config, "sbert_ce_default_activation_function", None)
     if saved is None and older is None:
         return None
-    path = (saved or {}).get("activation_fn") or older or "Sigmoid"
+    path = (saved or {}).get("activation_fn") or older or ("Sigmoid" if config.num_labels == 1 else "Identity")
     return {"activation": path.rpartition(".")[2], "prompt": (saved or {}).get("prompt", "")}
 
 

@@ -4,7 +4,8 @@ files is: each is looked up among the few that are known."""
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,16 +16,52 @@ from tokenizers import normalizers
 from torch import nn
 
 from recipes.errors import InputError
-from recipes.models.embedder import ACTIVATIONS, POOLINGS, Embedder, EmbedderSettings
+from recipes.models.embedder import ACTIVATIONS, LOGITS, OUTPUT, POOLINGS, Embedder, EmbedderSettings
 from recipes.models.sources import find_file, loading, read_json
 
+EMBEDDER, CROSS_ENCODER = "SentenceTransformer", "CrossEncoder"
 _SETTINGS = "config_sentence_transformers.json"
+_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")  # in older files' names
+# The settings that are read, or that change no output. Any other must be at its default.
+_MODEL_KEYS = (
+    *("model_type", "prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim", "activation_fn"),
+    *("__version__", "requirements", "keep_in_fp32_modules"),
+)
+_POOLING_KEYS = ("embedding_dimension", "word_embedding_dimension", "pooling_mode", "include_prompt")
+_DENSE_KEYS = ("in_features", "out_features", "bias", "activation_function")
+_EMBEDDING = {
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+}
+_SCORING = {
+    "transformer_task": "sequence-classification",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "logits"}},
+    "module_output_name": "scores",
+}
 _OLDER_POOLINGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
 _ASSUMED = "The model doesn't say how it pools, so its vector is the mean of its tokens', as in sentence-transformers."
 
 
 def is_loaded_wrapper(model: Any) -> bool:
-    return any(kind.__name__ in ("SentenceTransformer", "CrossEncoder") for kind in type(model).__mro__)
+    return any(kind.__name__ in (EMBEDDER, CROSS_ENCODER) for kind in type(model).__mro__)
+
+
+def model_type(source: str) -> str:
+    """The class of sentence-transformers that saved the model. Older releases name none, which means an embedder."""
+    with _reading(source):
+        kind = (read_json(source, _SETTINGS) or {}).get("model_type") or EMBEDDER
+    if kind not in (EMBEDDER, CROSS_ENCODER):
+        raise InputError(
+            f"{source} has model_type={kind!r} in {_SETTINGS}, which no task can score. Use a {EMBEDDER} or a "
+            f"{CROSS_ENCODER}."
+        )
+    return kind
+
+
+def pools_to_score(source: str) -> bool:
+    """Whether it is a cross-encoder whose head is made of modules, and is not in its transformers model."""
+    return model_type(source) == CROSS_ENCODER and len(read_json(source, "modules.json") or ()) > 1
 
 
 def encoder_folder(source: str) -> str:
@@ -37,10 +74,12 @@ def embedder(encoder: Any, sources: Sequence[str]) -> tuple[Embedder, list[str]]
     """The encoder with the steps that the first of these sources to have any lists, and notes for the report."""
     for source in sources:
         if modules := read_json(source, "modules.json"):
-            try:
-                return Embedder(encoder, *_steps(source, modules)), []
-            except (KeyError, TypeError, AttributeError) as error:
-                raise InputError(f"Can't read the modules of {source} ({error!r}). Save the model again.") from error
+            with _reading(source):
+                model = Embedder(encoder, *_steps(source, modules))
+            if model.settings.output == LOGITS:
+                model.config.num_labels = model.width
+                read_cross_encoder(source, model.config)
+            return model, []
     return Embedder(encoder, EmbedderSettings()), [_ASSUMED]
 
 
@@ -57,45 +96,112 @@ def fit_tokenizer(tokenizer: Any, config: Any) -> None:
 
 def read_cross_encoder(source: str, config: Any) -> None:
     """Copy a cross-encoder's activation and prompt into the config, where older releases kept the first."""
+    if model_type(source) != CROSS_ENCODER:
+        return
+    saved, modules = _settings(source), read_json(source, "modules.json")
+    if modules and not hasattr(config, "embedder"):
+        with _reading(source):
+            if _kinds(source, modules) != ["Transformer"]:
+                raise _other_modules(source, modules)
+            _transformer(source, modules[0], _SCORING)
+    found = {"activation_fn": saved.get("activation_fn"), "prompt": _default_prompt(saved)}
+    known = getattr(config, "sentence_transformers", {})
+    config.sentence_transformers = known | {name: value for name, value in found.items() if value}
+
+
+def require_known(source: str, file: str, saved: Any, read: Collection[str], **defaults: Any) -> None:
+    """Refuse any setting that is neither ``read`` nor at its default, which is to be empty unless it is given."""
+    if not isinstance(saved, dict):
+        raise InputError(f"{file} of {source} holds no settings. Save the model again.")
+    for name, value in saved.items():
+        if isinstance(value, dict):  # sentence-transformers drops this key too
+            value = {key: each for key, each in value.items() if key != "trust_remote_code"}
+        if name not in read and value and value != defaults.get(name):
+            raise InputError(
+                f"{source} has {name}={json.dumps(value)} in {file}, which the compressed model would not follow. "
+                "If you can do without that setting, remove it from a copy of the model's folder."
+            )
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"Can't read the modules of {source} ({error!r}). Save the model again.") from error
+
+
+def _settings(source: str) -> dict[str, Any]:
     saved = read_json(source, _SETTINGS) or {}
-    if saved.get("model_type") == "CrossEncoder":
-        found = {"activation_fn": saved.get("activation_fn"), "prompt": _default_prompt(saved)}
-        known = getattr(config, "sentence_transformers", {})
-        config.sentence_transformers = known | {name: value for name, value in found.items() if value}
+    require_known(source, _SETTINGS, saved, _MODEL_KEYS)
+    return saved
+
+
+def _kinds(source: str, modules: list[dict[str, str]]) -> list[str]:
+    if not all(module["type"].startswith("sentence_transformers.") for module in modules):
+        raise _other_modules(source, modules)
+    return [module["type"].rpartition(".")[2] for module in modules]
 
 
 def _steps(source: str, modules: list[dict[str, str]]) -> tuple[EmbedderSettings, list[nn.Sequential]]:
-    kinds = [module["type"].rpartition(".")[2] for module in modules]
-    theirs = all(module["type"].startswith("sentence_transformers.") for module in modules)
-    if not theirs or kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense", "Normalize", "Dropout"}:
-        raise _unsupported(source, f"the modules {', '.join(module['type'] for module in modules)}")
-    pooling = _part(source, modules[1], "config.json")
-    modes = pooling.get("pooling_mode") or [
-        mode for mode, older in zip(POOLINGS, _OLDER_POOLINGS, strict=True) if pooling.get(f"pooling_mode_{older}")
-    ]
-    modes = [modes] if isinstance(modes, str) else modes
-    if not modes or set(modes) - set(POOLINGS):
-        raise _unsupported(source, f"the pooling {json.dumps(modes)}")
-    own, saved = _part(source, modules[0], "sentence_bert_config.json", {}), read_json(source, _SETTINGS) or {}
+    kinds, scores = _kinds(source, modules), model_type(source) == CROSS_ENCODER
+    pooled = kinds[:2] == ["Transformer", "Pooling"] and set(kinds[2:]) <= {"Dense", "Normalize", "Dropout"}
+    if not pooled or (scores and kinds[-1] != "Dense"):
+        raise _other_modules(source, modules)
+    own = _transformer(source, modules[0], _EMBEDDING, "max_seq_length", "do_lower_case")
+    saved, (modes, pools_prompt) = _settings(source), _pooling(source, modules[1])
     prompts, default = saved.get("prompts") or {}, _default_prompt(saved)
     sides = [prompts.get(side) or "" for side in ("query", "document")]
     query, document = sides if any(sides) else (default, default)  # with neither, the user calls plain encode
-    steps = [kind.lower() for kind in kinds[2:] if kind != "Dropout"]
-    similarity = saved.get("similarity_fn_name") or "cosine"
-    settings = EmbedderSettings(modes, steps, saved.get("truncate_dim"), similarity, query, document, default)
-    if not pooling.get("include_prompt", True) and (settings.query_prompt or settings.document_prompt):
+    if not pools_prompt and (query or document):
         raise _unsupported(source, "a pooling that leaves out the prompt")
-    dense = [_dense(source, module) for module, kind in zip(modules, kinds, strict=True) if kind == "Dense"]
-    return replace(settings, max_length=own.get("max_seq_length"), lower_case=bool(own.get("do_lower_case"))), dense
+    dense = []
+    for module, kind in zip(modules[2:], kinds[2:], strict=True):
+        # The releases that wrote this name saved no settings for it, so neither the hub nor its cache is asked.
+        bare = module["type"] == "sentence_transformers.models.Normalize" and not Path(source).exists()
+        if kind != "Dropout" and not bare:
+            config = _part(source, module, "config.json", {} if kind == "Normalize" else None)
+            names = {"module_input_name": OUTPUT, "module_output_name": OUTPUT}
+            if scores and module is modules[-1]:
+                names["module_output_name"] = "scores"
+            require_known(source, _inside(module, "config.json"), config, _DENSE_KEYS, **names)
+            dense += [_dense(source, module, config)] if kind == "Dense" else []
+    steps = [kind.lower() for kind in kinds[2:] if kind != "Dropout"]
+    settings = EmbedderSettings(
+        modes, steps, max_length=own.get("max_seq_length"), lower_case=bool(own.get("do_lower_case"))
+    )
+    if scores:
+        return replace(settings, output=LOGITS), dense
+    settings = replace(settings, query_prompt=query, document_prompt=document, default_prompt=default)
+    similarity = saved.get("similarity_fn_name") or "cosine"
+    return replace(settings, truncate=saved.get("truncate_dim"), similarity=similarity), dense
 
 
-def _dense(source: str, module: dict[str, str]) -> nn.Sequential:
+def _transformer(source: str, module: dict[str, str], defaults: dict[str, Any], *read: str) -> dict[str, Any]:
+    """The first module's settings, under the first of their file's names that is there."""
+    for family in _FAMILIES:
+        if own := read_json(source, file := _inside(module, f"sentence_{family}_config.json")):
+            require_known(source, file, own, (*read, "unpad_inputs"), **defaults)  # unpadding changes no output
+            return own
+    return {}
+
+
+def _pooling(source: str, module: dict[str, str]) -> tuple[list[str], bool]:
+    """Its modes, and whether it reads the prompt's tokens too."""
     config = _part(source, module, "config.json")
-    activation = config["activation_function"].rpartition(".")[2]
-    if activation not in ACTIVATIONS or config.get("use_residual"):
-        raise _unsupported(
-            source, f"a dense layer with {activation if activation not in ACTIVATIONS else 'a residual'}"
-        )
+    flags = [f"pooling_mode_{older}" for older in _OLDER_POOLINGS]
+    require_known(source, _inside(module, "config.json"), config, (*_POOLING_KEYS, *flags))
+    modes = config.get("pooling_mode") or [mode for mode, flag in zip(POOLINGS, flags, strict=True) if config.get(flag)]
+    modes = [modes] if isinstance(modes, str) else modes
+    if not modes or set(modes) - set(POOLINGS):
+        raise _unsupported(source, f"the pooling {json.dumps(modes)}")
+    return modes, config.get("include_prompt", True)
+
+
+def _dense(source: str, module: dict[str, str], config: dict[str, Any]) -> nn.Sequential:
+    package, _, activation = config["activation_function"].rpartition(".")
+    if activation not in ACTIVATIONS or not package.startswith("torch."):
+        raise _unsupported(source, f"a dense layer with {config['activation_function']}")
     paths = (find_file(source, _inside(module, name)) for name in ("model.safetensors", "pytorch_model.bin"))
     path = next(filter(None, paths), None)
     if path is None:
@@ -122,6 +228,10 @@ def _inside(module: dict[str, str], name: str) -> str:
 
 def _default_prompt(saved: dict[str, Any]) -> str:
     return (saved.get("prompts") or {}).get(saved.get("default_prompt_name")) or ""
+
+
+def _other_modules(source: str, modules: list[dict[str, str]]) -> InputError:
+    return _unsupported(source, f"the modules {', '.join(module['type'] for module in modules)}")
 
 
 def _unsupported(source: str, what: str) -> InputError:

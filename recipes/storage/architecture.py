@@ -20,7 +20,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from recipes.errors import InputError, first_line
 from recipes.models.checkpoint import quiet_transformers
-from recipes.models.embedder import ACTIVATIONS, Embedder, EmbedderSettings
+from recipes.models.embedder import ACTIVATIONS, LOGITS, Embedder, EmbedderSettings
 from recipes.models.shapes import fit_to_config
 
 _INTO = "Build the model yourself and pass it as into=."
@@ -40,7 +40,10 @@ def record(model: Any) -> dict[str, Any]:
     if isinstance(model, Embedder):
         steps: list[Any] = list(model.dense)
         dense = [[x.in_features, x.out_features, x.bias is not None, type(after).__name__] for x, after in steps]
-        return record(model.base_model) | {"embedder": {"settings": asdict(model.settings), "dense": dense}}
+        found = record(model.base_model) | {"embedder": {"settings": asdict(model.settings), "dense": dense}}
+        if model.settings.output == LOGITS:  # its classes are named in its own config, not in its encoder's
+            found["config"] = _harmless({k: v for k, v in model.config.to_dict().items() if k != "embedder"})
+        return found
     kind = type(model)
     if _model_class(kind.__name__) is not kind:
         raise InputError(f"its {kind.__name__} is not the one in transformers. {_INTO}")

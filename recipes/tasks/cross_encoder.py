@@ -36,3 +36,20 @@ class CrossEncoding:
     def scores(self, logits: np.ndarray) -> np.ndarray:
         """In 64 bits an activation keeps large logits apart."""
         return logits if self.activation == "Identity" else ACTIVATIONS[self.activation](logits.astype(np.float64))
+
+
+def require_plain_classes(config: Any, multi_label: bool) -> None:
+    """A classifier's texts get no prompt, and its probabilities are a softmax, or a sigmoid for each class."""
+    saved = CrossEncoding(**cross_encoder(config) or {})
+    if saved.prompt:
+        raise InputError(
+            f"The cross-encoder has classes and the default prompt {saved.prompt!r}, which a classifier is not given. "
+            "Save it with default_prompt_name=None, and put the prompt before each first text."
+        )
+    if saved.activation not in ("Identity", "Sigmoid" if multi_label else "Softmax"):
+        raise InputError(
+            f"The cross-encoder has classes and the activation {saved.activation}, which this task does not apply. "
+            "Save it with activation_fn=torch.nn.Identity(), and apply yours to the logits."
+            + " If a text may have several classes, pass task='multi-label'."
+            * (saved.activation == "Sigmoid")
+        )

@@ -11,9 +11,10 @@ from recipes.data import data_name
 from recipes.data.glue import GLUE
 from recipes.data.squad import has_answers
 from recipes.errors import InputError
-from recipes.models import Checkpoint, heads
+from recipes.models import Checkpoint, Embedder, heads
 from recipes.tasks.base import Task
 from recipes.tasks.classification import Classification
+from recipes.tasks.cross_encoder import require_plain_classes
 from recipes.tasks.embedding import Embedding
 from recipes.tasks.multi_label import MultiLabel
 from recipes.tasks.question_answering import QuestionAnswering
@@ -62,6 +63,8 @@ def find_task(
             + " If this one ranks passages, pass task='reranking'."
             * (config.num_labels == 1)
         )
+    if name != "regression":
+        require_plain_classes(config, name == "multi-label")
     if name == "multi-label":
         return MultiLabel.of(config, rows, chosen, label_names)
     chosen = chosen or (GLUE[data_name(rows)].metrics if data_name(rows) in GLUE else ())
@@ -78,6 +81,11 @@ def trainable_task(checkpoint: Checkpoint) -> str:
         raise InputError(
             f"{checkpoint.name} is a model for the task {name}, and distillation takes only single-label classifiers, "
             "regressors and question-answering models. recipes.compress takes this one."
+        )
+    if isinstance(checkpoint.model, Embedder):
+        raise InputError(
+            f"{checkpoint.name} has a head on a sentence embedder, and distillation takes only transformers' own "
+            "classes. recipes.compress takes this one."
         )
     return name
 
