@@ -13,6 +13,7 @@ from recipes import files
 from recipes.errors import InputError
 from recipes.goals.readme import readme
 from recipes.measure import Report
+from recipes.measure.quality import within
 from recipes.tasks import Task
 
 MODEL = "model.onnx"
@@ -70,8 +71,8 @@ def publish(
     require_room(out, draft)
     previous = _previous(out)
     has_model = any(name.startswith("model.") and (out / name).is_file() for name in _our_files(previous))
-    if has_model and previous and previous.verdict == "met" and report.verdict != "met":
-        note = "Nothing was written: out holds a model that met its promise. To keep this one, pass another out."
+    if has_model and previous and _standing(previous) > _standing(report):
+        note = "Nothing was written: out holds a model with a better claim to max_drop. To keep this one, pass another out."
         return replace(report, notes=(*report.notes, note))
     report = replace(
         report, files=tuple(sorted({path.name for path in draft.iterdir()} | {"README.md", "report.json"}))
@@ -84,6 +85,12 @@ def publish(
         (staged / "README.md").write_text(page, encoding="utf-8", errors="backslashreplace")  # a name may not be UTF-8
         report.save(staged / "report.json")
     return report
+
+
+def _standing(report: Report) -> int:
+    """Best is ``met``, and next a drop that is within ``max_drop`` on too few rows."""
+    hopeful = report.verdict == "unclear" and within(report.rows[-1].change or 0, report.max_drop or 0)
+    return 2 if report.verdict == "met" else int(hopeful)
 
 
 def _previous(out: Path) -> Report | None:

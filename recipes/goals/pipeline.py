@@ -165,13 +165,14 @@ def compress(
         progress.notice(f"Attention can't be fused for {checkpoint.name}. The fallback, tracing it, gains less speed.")
     batch_invariant = isinstance(found, Embedding) if batch_invariant is None else bool(batch_invariant)
     checkpoint = _as_served(checkpoint, found)
+    threads = original.backend.threads
     settings = {"goal": goal, "length": original.max_length, "batch": [batch_size, batch_invariant], "seed": seed}
     if goal != "int8":
-        settings |= {"promise": [max_drop, max_mb, threshold, found.metrics[0]], "threads": original.backend.threads}
+        settings |= {"promise": [max_drop, max_mb, threshold, found.metrics[0]], "threads": threads}
         settings["own_metric"] = found.own_metric and function_hash(found.own_metric)
     key = fingerprint(checkpoint, [tuning if goal == "int8" else pool, wanted], settings | {"task": found.name})
 
-    with open_workspace(key, out) as workspace, machine.torch_threads(original.backend.threads):
+    with open_workspace(key, out, threads) as workspace, machine.torch_threads(threads):
         draft, config = workspace.draft, checkpoint.model.config
         output.save_companions(draft, config, checkpoint.tokenizer, original.backend.inputs, original.max_length)
         output.require_room(out, draft)

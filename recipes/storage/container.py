@@ -16,9 +16,8 @@ from typing import Any
 
 import h5py
 import numpy as np
-import psutil
 
-from recipes import files
+from recipes import files, machine
 from recipes.errors import InputError
 
 VERSION = 1
@@ -111,7 +110,7 @@ def growth_limit(file_size: int) -> int:
 def require_room(needed: int, file_size: int) -> None:
     if needed > growth_limit(file_size):
         raise InputError(f"it declares {needed:,} bytes, more than a file of {file_size:,} can hold. {AGAIN}")
-    if needed > (memory := psutil.virtual_memory().total):
+    if needed > (memory := machine.total_memory()):
         raise InputError(f"it needs {needed:,} bytes of memory, and there are {memory:,}. Use a larger machine.")
 
 
