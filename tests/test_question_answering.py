@@ -264,7 +264,7 @@ def test_an_onnx_file_scores_like_its_model(reader, rows, tokenizer, tmp_path):
     model = make_model("bert", "QuestionAnswering")  # never saved, so its config doesn't name its head
     file = recipes.export_onnx(model, tmp_path / "model.onnx", tokenizer=tokenizer, task="question-answering")
     report = recipes.evaluate(file, rows, baseline=reader, tokenizer=tokenizer, max_length=96, batch_size=3)
-    assert (report.metric, report.verdict, report["model"].agreement) == ("f1", "met", 1)
+    assert (report.metric, report.verdict, report["model"].agreement) == ("f1", "unclear", 1)  # too few rows
     assert report["model"].metrics == report["baseline"].metrics and report["model"].metrics["f1"] > 0
     assert "overlapping windows" in report.notes[0] and "reads windows of 96 tokens" in report.notes[-1]
 
@@ -424,7 +424,10 @@ def test_squads_column_names_give_way_to_those_asked_for():
 
 @pytest.mark.parametrize(
     ("second", "message"),
-    [({"question": "q", "context": "c", "answers": {"text": ["c"]}}, "Row 0"), ({"question": 1}, "don't make a table")],
+    [
+        ({"question": "q", "context": "c", "answers": {"text": ["c"]}}, "Row 0"),
+        ({"question": 1}, "Row 1 of the list has 1 in 'question'"),
+    ],
 )
 def test_dicts_that_differ_are_refused(second, message):
     with pytest.raises(InputError, match=message):
