@@ -102,3 +102,11 @@ def test_a_cache_that_lacks_the_tokenizers_settings_is_refused(cached, no_networ
     shutil.move(cached / "tokenizer_config.json", tmp_path)
     with pytest.raises(InputError, match=r"tokenizer_config\.json.*can't be reached"):
         load_checkpoint(NAME)
+
+
+def test_a_model_that_is_not_cached_gets_its_message_at_once(point_at):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        point_at(deaf.getsockname()[1])
+        with pytest.raises(InputError, match="can't be reached"):
+            load_checkpoint(NAME)

@@ -87,7 +87,9 @@ def token_limit(config: Any, tokenizer: Any = None, asked: int | None = None) ->
     """The length that texts are cut at: ``asked``, or else the most that both model and tokenizer allow."""
     positions = getattr(config, "max_position_embeddings", None) or _NO_LIMIT
     if positions < _NO_LIMIT:
-        positions -= _first_position(type(config), config.to_json_string(use_diff=False))
+        unnamed = copy.copy(config)
+        unnamed.id2label = unnamed.label2id = None  # there may be thousands
+        positions -= _first_position(config.__class__, json.dumps(unnamed.to_dict(), default=str))
     if asked is None:
         limit = min(positions, getattr(tokenizer, "model_max_length", _NO_LIMIT))
         return int(limit) if limit < _NO_LIMIT else 512

@@ -19,8 +19,8 @@ def model_classes(config: Any, label_names: Sequence[str] | None = None) -> list
     if label_names is None:
         return class_names(config)
     if isinstance(label_names, Mapping):  # as id2label is
-        keys = [key for key in label_names if re.fullmatch(r"-?\d+", str(key))]
-        label_names = [label_names[key] for key in sorted(keys, key=int)]
+        by_number = {int(key): name for key, name in label_names.items() if re.fullmatch(r"-?\d+", str(key))}
+        label_names = [by_number[number] for number in sorted(by_number)]
     if isinstance(label_names, str) or not len(label_names) == len(set(map(str, label_names))) == config.num_labels:
         raise InputError(
             f"label_names={label_names!r} doesn't fit; list {config.num_labels} different, separate names."
@@ -79,7 +79,7 @@ def positions(names: Iterable[str], classes: Sequence[str]) -> list[int]:
 
 def pairing(classes: Sequence[str], own: Sequence[str]) -> list[int]:
     """Each class's place among as many others. Those that share a name are paired in their order."""
-    alike = defaultdict(deque[int])
+    alike: dict[str, deque[int]] = defaultdict(deque)
     for i, name in enumerate(own):
         alike[name].append(i)
     firsts = positions(classes, own)
