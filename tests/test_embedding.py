@@ -76,7 +76,8 @@ def test_a_folder_in_the_older_layout_with_lower_case_is_served_alike(tmp_path, 
 
 
 def test_compress_honours_prompts_and_writes_a_file_that_ignores_batch_mates(embedder, texts, tmp_path):
-    report = recipes.compress(embedder, texts, out=tmp_path / "out", show_changed=3)
+    report = recipes.compress(embedder, texts, out=tmp_path / "out", max_drop=0.1, show_changed=3)
+    assert abs(report["int8"].change) < 0.01 and report.retrieval["new_index"] > 0.99
     assert (report.task, report.metric, report.verdict, report.reindex) == ("embedding", "ndcg@10", "met", False)
     assert 0.8 < report.retrieval["top10_overlap"] == report["int8"].agreement < 1
     assert "No need to re-index" in str(report) and recipes.Report.load(tmp_path / "out") == report

@@ -72,6 +72,18 @@ def test_an_older_file_name_is_read_and_settings_at_their_default_pass(saved, tm
     np.testing.assert_allclose(encoded(folder), SentenceTransformer(str(folder)).encode(TEXTS), atol=2e-5)
 
 
+def test_code_that_a_loaded_model_does_not_save_is_refused(saved):
+    class Doubled(SentenceTransformer):
+        def encode(self, *args, **options):
+            return 2 * super().encode(*args, **options)
+
+    with pytest.raises(recipes.InputError, match="has its own encode method"):
+        load_checkpoint(Doubled(str(saved), device="cpu"))
+    (hooked := SentenceTransformer(str(saved), device="cpu"))[1].register_forward_hook(lambda *_: None)
+    with pytest.raises(recipes.InputError, match="has its own hook on 1"):
+        load_checkpoint(hooked)
+
+
 @pytest.mark.parametrize("outputs", [1, 3])
 def test_a_cross_encoder_of_pooling_and_dense_modules_scores_pairs(saved, tmp_path, outputs):
     encoder = modules.Transformer(str(saved.parent / "bare"), max_seq_length=24)

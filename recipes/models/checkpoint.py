@@ -89,6 +89,7 @@ def load_checkpoint(
         return replace(checked, name=model.name, size=model.size, notes=(*model.notes, *checked.notes))
     name = type(model).__name__
     if sentence.is_loaded_wrapper(model):
+        sentence.require_saved_whole(model)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, quiet_transformers():
             model.save_pretrained(folder, create_model_card=False)  # type: ignore[operator]
             return replace(_from_files(folder, tokenizer, new_head, task, None, trust_code), name=name)

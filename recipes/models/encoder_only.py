@@ -12,16 +12,17 @@ _CLASSES = re.compile(r"\w+Encoder(Model)?|\w*T5(Stack|ForTokenClassification)")
 
 
 def is_named(config: Any, classes: Iterable[str]) -> bool:
-    """Whether a model of one of these classes has no decoder, whatever its family."""
-    return not getattr(config, "is_decoder", False) and any(_CLASSES.fullmatch(name) for name in classes)
+    """Whether a model of one of these classes is the encoder alone of a family that has both."""
+    both = any(name.endswith("decoder_layers") or name == "decoder" for name in vars(config))
+    return both and not getattr(config, "is_decoder", False) and any(_CLASSES.fullmatch(name) for name in classes)
 
 
 def encoder_class(config: Any) -> Any:
-    """The class that loads just the encoder of an encoder-decoder's checkpoint; None if there is no such class."""
+    """The class that loads just the encoder of an encoder-decoder's checkpoint; None if none is known to."""
     kind = type(config)
-    if not kind.__module__.startswith("transformers.models."):
+    if not config.architectures or not kind.__module__.startswith("transformers.models."):
         return None
-    saved = [name for name in config.architectures or [] if is_named(config, [name]) and "For" not in name]
+    saved = [name for name in config.architectures if is_named(config, [name]) and "For" not in name]
     if not saved and not getattr(config, "is_encoder_decoder", False):
         return None
     module = importlib.import_module(kind.__module__.replace(".configuration_", ".modeling_"))

@@ -16,6 +16,7 @@ from tokenizers import normalizers
 from torch import nn
 
 from recipes.errors import InputError
+from recipes.models.calling import is_own
 from recipes.models.embedder import ACTIVATIONS, LOGITS, OUTPUT, POOLINGS, Embedder, EmbedderSettings
 from recipes.models.sources import find_file, loading, read_json
 
@@ -45,6 +46,21 @@ _ASSUMED = "The model doesn't say how it pools, so its vector is the mean of its
 
 def is_loaded_wrapper(model: Any) -> bool:
     return any(kind.__name__ in (EMBEDDER, CROSS_ENCODER) for kind in type(model).__mro__)
+
+
+def require_saved_whole(model: Any) -> None:
+    """A loaded wrapper is read from the files that it saves, and those hold neither a subclass's code nor a hook."""
+    methods = ("forward", "encode", "predict", "preprocess", "tokenize")
+    code = {f"{name} method": getattr(model, name) for name in methods if hasattr(model, name)}
+    for name, module in model.named_modules():
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        code |= {f"hook on {name or 'the model'}": hook for hook in hooks if is_own(hook)}
+    for name, each in code.items():
+        if is_own(each) and not str(getattr(each, "__module__", "")).startswith("sentence_transformers."):
+            raise InputError(
+                f"This {type(model).__name__} has its own {name}, which the compressed model would leave out. Pass "
+                "the model without it, and run that code around the compressed one."
+            )
 
 
 def model_type(source: str) -> str:

@@ -102,11 +102,12 @@ def classifier(source: str, body: Embedder, head: Head) -> Embedder:
 def _linear(source: str, head: Any) -> Head:
     if type(head).__name__ == "SetFitHead":
         weight, bias = head.linear.weight, head.linear.bias
-        rows = torch.column_stack([weight, weight.new_zeros(len(weight)) if bias is None else bias]).detach().double()
+        both = torch.column_stack([weight, weight.new_zeros(len(weight)) if bias is None else bias])
+        rows = both.detach().double().numpy()
         several = getattr(head, "multitarget", False)
         if len(rows) == 1 and not several:
             raise _unsupported(source, "a SetFitHead with one output")
-        return Head(rows.numpy() / (head.temperature + getattr(head, "eps", 0)), range(len(rows)), several)
+        return Head(rows / (head.temperature + getattr(head, "eps", 0)), range(len(rows)), several)
     if type(head) in (OneVsRestClassifier, MultiOutputClassifier):
         rows = np.stack([_log_odds(source, each, head.n_features_in_) for each in head.estimators_])
         if type(head) is MultiOutputClassifier or head.multilabel_:
