@@ -135,7 +135,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--show-changed", type=int, nargs="?", const=10, metavar="N", help="list rows whose prediction changed")
         add("--task", help="such as multi-label, embedding or reranking (default: what the checkpoint was saved for)")
         add("--base-model", metavar="MODEL", help="for an adapter, the model that it was trained on")
-        add("--trust-code", action="store_true", help="run the Python code that comes with the checkpoint")
+        add("--trust-code", action="store_true", help="run the checkpoint's Python code, and unpickle a SetFit head")
         add("--tokenizer", help="a hub name or a folder (default: the model's own)")
         add("--label-names", nargs="+", metavar="NAME", help="the data's names for the model's classes, in its order")
         add("--eval-rows", type=int, metavar="N", help="measure on a seeded sample of at most N rows")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Set
 from numbers import Integral, Real
 from typing import Any
 
@@ -43,7 +43,7 @@ def require_flags(**flags: object) -> None:
 def require_names(**lists: Any) -> None:
     """Refuse any argument that is given and is not names in an order. One string would be read letter by letter."""
     for name, value in lists.items():
-        if value is not None and (isinstance(value, str | bytes | Set | Mapping) or not isinstance(value, Collection)):
+        if value is not None and (isinstance(value, str | bytes | Set) or not isinstance(value, Collection)):
             raise InputError(f"{name} is a {type(value).__name__}. Pass a list of names, such as ['no', 'yes'].")
 
 

@@ -71,11 +71,11 @@ def test_the_wheel_compresses_and_gives_notebooks_that_run_outside_the_checkout(
     Path(paths["purelib"], "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     assert Path(run("python", "-c", "import recipes; print(recipes.__file__)").strip()).is_relative_to(home)
 
-    run("recipes", "compress", trained, "--data", "sample", "--out", "small")
+    run("recipes", "compress", trained, "--data", "sample", "--max-drop", "0.015", "--out", "small")
     assert Report.load(work / "small").verdict == "met"
     run("recipes", "notebooks", ".")
     assert sorted(path.name for path in work.glob("*.ipynb")) == LESSONS and (work / "docs" / "qat.md").exists()
-    settings = {"model_name": str(trained), "eval_rows": 40}
+    settings = {"model_name": str(trained), "eval_rows": 150}
     papermill.execute_notebook(work / LESSONS[0], work / "prepared.ipynb", settings, prepare_only=True)
     run("python", "-m", "ipykernel", "install", "--sys-prefix", "--name", "wheel")
     run("python", "-m", "papermill", "--kernel", "wheel", "prepared.ipynb", "executed.ipynb")

@@ -226,3 +226,10 @@ def test_an_adapter_for_another_revision_needs_that_revision(tmp_path):
     with pytest.raises(InputError, match=r"revision 'v1'.*base_model="):
         load_checkpoint(tmp_path / "adapter")
     load_checkpoint(tmp_path / "adapter", base_model=moved)
+
+
+def test_the_goal_size_refuses_a_hook_that_its_file_would_lose(tokenizer, tmp_path):
+    model = make_model("bert")
+    model.classifier.register_forward_hook(lambda module, inputs, logits: -logits)
+    with pytest.raises(recipes.InputError, match="a hook on classifier"):
+        recipes.compress(model, "sample", "size", tokenizer=tokenizer, out=tmp_path / "out")

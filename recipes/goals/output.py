@@ -72,7 +72,7 @@ def publish(
     previous = _previous(out)
     has_model = any(name.startswith("model.") and (out / name).is_file() for name in _our_files(previous))
     if has_model and previous and _standing(previous) > _standing(report):
-        note = "Nothing was written: out holds a model with a better claim to max_drop. To keep this one, pass another out."
+        note = "Nothing was written: out holds a model with a better verdict. To keep this one, pass another out."
         return replace(report, notes=(*report.notes, note))
     report = replace(
         report, files=tuple(sorted({path.name for path in draft.iterdir()} | {"README.md", "report.json"}))

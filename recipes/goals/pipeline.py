@@ -97,7 +97,7 @@ def compress(
         task: One of ``recipes.tasks.TASKS``. By default, what the checkpoint was saved for.
         tokenizer: A tokenizer, or its name or folder, in place of the model's own.
         base_model: For an adapter, the model that it was trained on, in place of the one that it names.
-        trust_code: Run the Python code that comes with the checkpoint.
+        trust_code: Run the Python code that comes with the checkpoint, and unpickle a SetFit head.
         metric: What ``max_drop`` guards: a name such as "f1_macro", or a function of (references, predictions).
         threshold: The probability from which you act on a class. The report gives coverage and precision there.
         show_changed: List this many rows whose prediction changed, in the report and so in ``out``.
@@ -133,7 +133,6 @@ def compress(
     max_drop, minutes, max_mb, threshold = map(python_number, (max_drop, minutes, max_mb, threshold))
     eval_rows, max_length, batch_size, threads = map(python_number, (eval_rows, max_length, batch_size, threads))
     show_changed, seed = python_number(show_changed), python_number(seed)
-    label_names = None if label_names is None else list(label_names)
     out, deadline = Path(out).expanduser(), started + 60 * minutes
     output.require_room(out, others={"speed": [output.PRUNED], "size": [output.SMALL]}.get(goal, []))
     output.require_apart(out, model_file(model))

@@ -49,7 +49,8 @@ class Search:
     def improve(self, pool: datasets.Dataset, budget: Budget) -> Outcome:
         """Put a pruned model in the place of the ``int8`` one, if any is close enough and faster, or else say why."""
         if find_encoder(self.model) is None:
-            return self._unpruned(f"Only the BERT, DistilBERT and RoBERTa families can be pruned, {UNPRUNED}.")
+            families = "the BERT, DistilBERT and RoBERTa families"
+            return self._unpruned(f"Only {families} can be pruned, with no hook or forward of your own, {UNPRUNED}.")
         if not self.max_drop:
             return self._unpruned(f"No pruned model can promise max_drop=0, {UNPRUNED}.")
         ladder, task = Ladder.open(self.workspace.folder / "ladder.json"), self.original.task

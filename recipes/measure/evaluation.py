@@ -80,7 +80,6 @@ def evaluate(
     require_names(label_names=label_names)
     max_drop, threshold, show_changed, seed = map(python_number, (max_drop, threshold, show_changed, seed))
     eval_rows, max_length, batch_size, threads = map(python_number, (eval_rows, max_length, batch_size, threads))
-    label_names = None if label_names is None else list(label_names)
     if show_changed and baseline is None:
         raise InputError("show_changed lists the rows on which two models differ. Pass a baseline too.")
     task = heads.task_name(task)

@@ -122,12 +122,14 @@ class Predictor:
     def _window_logits(self, windows: Mapping[str, list[Any]], batch_size: int) -> list[np.ndarray]:
         """A row may have any number of windows, so they get batches of their own."""
         lengths = [len(ids) for ids in windows["input_ids"]]
+        left = self.task.by_query and self.tokenizer.padding_side == "left"  # other windows are read by position
         logits: dict[int, np.ndarray] = {}
         for group in _by_length(lengths, batch_size):
             width, feed = self.max_length if self.pad_to_max else lengths[group[-1]], {}
             for name in self.backend.inputs:
                 filler = (self.tokenizer.pad_token_id or 0) if name == "input_ids" else 0
-                feed[name] = np.array([windows[name][i] + [filler] * (width - lengths[i]) for i in group], np.int64)
+                parts = [(windows[name][i], [filler] * (width - lengths[i])) for i in group]
+                feed[name] = np.array([pads + ids if left else ids + pads for ids, pads in parts], np.int64)
             logits.update(zip(group, self.task.read(self.backend(feed)), strict=True))
         return [logits[i] for i in range(len(lengths))]
 

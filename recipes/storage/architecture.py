@@ -19,6 +19,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from recipes.errors import InputError, first_line
+from recipes.models.calling import own_code
 from recipes.models.checkpoint import quiet_transformers
 from recipes.models.embedder import ACTIVATIONS, LOGITS, Embedder, EmbedderSettings
 from recipes.models.shapes import fit_to_config
@@ -47,6 +48,8 @@ def record(model: Any) -> dict[str, Any]:
     kind = type(model)
     if _model_class(kind.__name__) is not kind:
         raise InputError(f"its {kind.__name__} is not the one in transformers. {_INTO}")
+    if own := own_code(model):
+        raise InputError(f"it has {own}, which a file can't hold. {_INTO}")
     attention = model.config._attn_implementation
     no_pooler = "add_pooling_layer" in inspect.signature(kind).parameters and getattr(model, "pooler", True) is None
     return {

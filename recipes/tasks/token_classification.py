@@ -30,6 +30,7 @@ _METRICS: dict[str, Callable[[int, int, int], float]] = {  # of the entities tha
     "recall": lambda right, found, labelled: right / labelled if labelled else 1.0,
 }
 _GAP = "\t"  # between a row's tags
+_NOT_FINITE = "<not finite>"  # the type of the words in a window with such logits, which argmax would hide
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,9 @@ class TokenClassification(WindowedTask):
         pieces: list[dict[int, tuple[int, tuple[int, int], str]]] = [{} for _ in rows["text"]]
         places = zip(windows["row"], windows["text_start"], windows["offsets"], logits, strict=True)
         for row, (start, skipped), offsets, found in places:
+            finite = np.isfinite(found[start : start + len(offsets)]).all()
             for i, (span, column) in enumerate(zip(offsets, found[start:].argmax(axis=1), strict=False)):
-                piece = min(i, len(offsets) - 1 - i), span, self.tags[column]
+                piece = min(i, len(offsets) - 1 - i), span, self.tags[column] if finite else f"B-{_NOT_FINITE}"
                 if piece[0] > pieces[row].get(skipped + i, (-1,))[0]:
                     pieces[row][skipped + i] = piece
         tagged = (
@@ -197,7 +199,7 @@ class TokenClassification(WindowedTask):
         return lambda rows: _METRICS[self.metrics[0]](*counts[rows].sum(axis=0).tolist())
 
     def _broken(self, outputs: np.ndarray) -> bool:
-        return False
+        return any(_NOT_FINITE in tags for tags in outputs.tolist())
 
     def changes(self, rows: datasets.Dataset, outputs: np.ndarray, original: np.ndarray) -> list[Change]:
         """With only the entities that differ."""
