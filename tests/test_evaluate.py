@@ -1,6 +1,9 @@
 import copy
 import itertools
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -132,3 +135,13 @@ def test_a_saved_file_is_scored_by_its_path_or_its_folder(trained, model, tokeni
     for source in (path, tmp_path):
         row = recipes.evaluate(source, "sample", baseline=trained).rows[-1]
         assert row.bytes == path.stat().st_size and row.agreement > 0.98
+
+
+@pytest.mark.slow
+def test_scoring_needs_no_writable_hugging_face_cache(trained, tmp_path):
+    (tmp_path / "file").touch()  # no folder can be made below a file, even by root
+    (tmp_path / "rows.csv").write_text("text,label\nA dull mess.,0\nA warm delight.,1\n")
+    command = [sys.executable, "-m", "recipes", "evaluate", trained, "--data", tmp_path / "rows.csv"]
+    settings = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    done = subprocess.run(command, env=settings | {"HF_HOME": str(tmp_path / "file" / "hf")}, capture_output=True)
+    assert done.returncode == 0 and b"accuracy" in done.stdout, done.stderr

@@ -16,7 +16,7 @@ import numpy as np
 from recipes.data import sample_rows
 from recipes.errors import InputError, first_line, unknown
 from recipes.models.tokenization import token_limit
-from recipes.tasks.metrics import TaskMetric, metric_value
+from recipes.tasks.metrics import metric_value
 
 Metric: TypeAlias = str | Callable[[Any, Any], float]  # a name, or a function of (references, predictions)
 Change: TypeAlias = tuple[int, str, str]  # a row, and its prediction before and after
@@ -187,7 +187,7 @@ class Task(ABC):
     # The workings
 
     def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: Any) -> dict[str, float]:
-        return dict(TaskMetric(names).compute(predictions=self.decode(outputs), references=labels))
+        return {name: metric_value(name, self.decode(outputs), np.asarray(labels)) for name in names}
 
     def _scorer(self, outputs: np.ndarray, labels: Any) -> Callable[[np.ndarray], float]:
         references, predictions = self.compared(outputs, labels)

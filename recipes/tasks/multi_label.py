@@ -13,7 +13,7 @@ from scipy.special import expit
 from recipes.errors import InputError
 from recipes.tasks.base import checked_metrics
 from recipes.tasks.classes import ClassTask
-from recipes.tasks.metrics import MULTI_LABEL, metric_value
+from recipes.tasks.metrics import MULTI_LABEL
 from recipes.tasks.names import match, model_classes, numbered, plain, positions
 
 
@@ -74,9 +74,6 @@ class MultiLabel(ClassTask):
         after, before = expit(outputs), expit(original)
         moved = np.abs(after - before).sum() / max(float((after + before).sum()), 1e-9)
         return max(super().distance(outputs, original), float(np.nan_to_num(moved)))
-
-    def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: Any) -> dict[str, float]:
-        return {name: metric_value(name, self.decode(outputs), labels) for name in names}
 
 
 def listed_classes(rows: datasets.Dataset) -> list[str]:
