@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -149,3 +150,10 @@ def test_a_move_that_fails_is_undone_with_all_before_it(out, monkeypatch, failin
         for name in "ab":
             (staged / name).write_text("new")
     assert snapshot(out) == before
+
+
+def test_a_met_from_a_report_with_no_field_shown_gives_way_to_the_same_run(trained, tmp_path):
+    earlier = replace(recipes.compress(trained, "sample", out=tmp_path, eval_rows=20), verdict="met", shown=None)
+    earlier.save(tmp_path)
+    assert recipes.compress(trained, "sample", out=tmp_path, eval_rows=20).files
+    assert recipes.Report.load(tmp_path).verdict == "unclear"

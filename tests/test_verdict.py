@@ -17,6 +17,7 @@ from recipes.goals.hashing import function_hash
 from recipes.measure import Predictor, Row, TorchBackend, compare, plots, render
 from recipes.measure.decision import decide
 from recipes.measure.quality import paired_interval
+from recipes.measure.sensitivity import cost_of_a_row
 from recipes.tasks import find_task
 
 pytestmark = pytest.mark.filterwarnings("ignore::recipes.AccuracyWarning")
@@ -115,6 +116,27 @@ def test_a_score_that_could_not_have_dropped_is_unclear(task, metric, right):
     predictions = labels if right else 1 - labels
     decision, _ = decided(task.guarding(metric), labels, predictions, predictions, 0.01)
     assert (decision.verdict, decision.shown) == ("unclear", False) and "could not have shown" in decision.notes[0]
+
+
+def test_the_rarest_class_that_the_original_gets_right_sets_the_cost_of_a_row():
+    labels = np.repeat(range(8), [1, 1, 1, 1, 2, 600, 600, 601])
+    task = find_task(transformers.BertConfig(num_labels=8), rows_of(range(8))).guarding("balanced_accuracy")
+    outputs = np.eye(8)[np.where(labels < 4, 7, labels)]
+    assert cost_of_a_row(task, outputs, labels) == pytest.approx(1 / 2 / 8)
+
+
+def test_a_metric_of_ones_own_may_be_about_any_class():
+    labels = np.repeat(range(7), range(400, 470, 10))
+    task = find_task(transformers.BertConfig(num_labels=7), rows_of(range(7)))
+    recall = task.guarding(lambda references, predictions: np.mean(predictions[references == 5] == 5))
+    assert cost_of_a_row(recall, np.eye(7)[labels], labels) == pytest.approx(1 / 450)
+
+
+def test_copies_of_a_row_are_no_more_evidence_than_the_row(tokenizer):
+    model, texts = make_model("bert"), [f"a {word} film" for word in ("good", "bad", "dull", "warm")] * 100
+    report = recipes.evaluate(model, texts, baseline=model, tokenizer=tokenizer, threads=1)
+    assert (report.verdict, report.shown, report["model"].interval) == ("unclear", False, pytest.approx((-0.75, 0.75)))
+    assert "4 different rows are too few" in str(report)
 
 
 def report_on(tokenizer, task, before, after, name="b"):

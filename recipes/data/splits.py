@@ -56,6 +56,11 @@ def held_out_split(
     return tuning.select(np.flatnonzero(~held), keep_in_memory=True), held_out, how
 
 
+def distinct_rows(rows: datasets.Dataset, by_query: bool = False) -> int:
+    """How many different texts, or pairs of texts, the rows have."""
+    return len(np.unique(_keys(rows, by_query)))
+
+
 def _half(rows: datasets.Dataset, keys: np.ndarray, seed: int, by_query: bool) -> tuple[np.ndarray, str]:
     """Shuffle the groups of duplicates, line them up class by class, and hold out every other one."""
     groups = pd.factorize(keys)[0]

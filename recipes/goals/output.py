@@ -89,8 +89,9 @@ def publish(
 
 def _standing(report: Report) -> int:
     """Best is ``met``, and next a drop that is within ``max_drop`` on too few rows."""
-    hopeful = report.verdict == "unclear" and within(report.rows[-1].change or 0, report.max_drop or 0)
-    return 2 if report.verdict == "met" else int(hopeful)
+    if report.verdict == "met":
+        return 1 if report.shown is None else 2  # a report without that field may rest on any number of rows
+    return int(report.verdict == "unclear" and within(report.rows[-1].change or 0, report.max_drop or 0))
 
 
 def _previous(out: Path) -> Report | None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from recipes import progress
 from recipes.data import data_notes, sample_rows
+from recipes.data.splits import distinct_rows
 from recipes.errors import InputError
 from recipes.measure.predictor import Predictor
 from recipes.measure.quality import UNSEEN_ROWS
@@ -56,17 +57,23 @@ def require_finite(task: Task, outputs: np.ndarray, name: str) -> None:
 
 def too_few(task: Task, rows: datasets.Dataset, max_drop: float | None) -> list[str]:
     """The rule of three: no change in n rows only shows a rate under 3 / n."""
-    count = len(set(rows.select_columns("text")[:]["text"])) if task.by_query else len(rows)
+    count = distinct_rows(rows, task.by_query)
+    unit = "queries" if task.by_query else "rows" if count == len(rows) else "different rows"
     if not max_drop or count >= (needed := math.ceil(UNSEEN_ROWS / max_drop - 1e-9)):
         return []
     return [
-        f"{count:,} {'queries' if task.by_query else 'rows'} are too few to rule out a drop of {max_drop:g}, even if "
+        f"{count:,} {unit} are too few to rule out a drop of {max_drop:g}, even if "
         f"no prediction changes. Use at least {needed:,}."
     ]
 
 
 def notes_on(
-    table: Sequence[Row], original: Predictor, rows: datasets.Dataset, outputs: np.ndarray, max_drop: float | None
+    table: Sequence[Row],
+    original: Predictor,
+    rows: datasets.Dataset,
+    outputs: np.ndarray,
+    max_drop: float | None,
+    shown: bool = False,
 ) -> list[str]:
     """``outputs`` are the original's, and ``max_drop`` is None unless there is a verdict."""
     task, first, last = original.task, table[0], table[-1]
@@ -78,7 +85,7 @@ def notes_on(
     elif doubt := task.doubt(rows, outputs, first.variant):
         notes.append(doubt)
     notes += task.length_notes(rows, original.tokenizer, original.max_length)
-    notes += too_few(task, rows, max_drop)
+    notes += [] if shown else too_few(task, rows, max_drop)
     if max_drop is not None and last.latency_ms and first.latency_ms and last.latency_ms >= first.latency_ms:
         notes.append(f"On this CPU, {last.variant} {NOT_FASTER} {first.variant}.")
     return notes

@@ -17,6 +17,7 @@ from recipes.measure.findings import alone, findings
 from recipes.measure.predictor import BULK_BATCH, Predictor
 from recipes.measure.quality import paired_interval
 from recipes.measure.report import Report, Row
+from recipes.measure.sensitivity import copies_of_a_row
 from recipes.measure.timing import time_predictors
 
 TIMED_ROWS = 256
@@ -65,7 +66,8 @@ def compare(
     elif table[-1].variant in broken:
         decision = Decision("missed", shown=False)
     else:
-        decision = decide(task, table[0], table[-1], first, task.reference(task.labels(rows), first), max_drop)
+        reference, copies = task.reference(task.labels(rows), first), copies_of_a_row(task, rows)
+        decision = decide(task, table[0], table[-1], first, reference, max_drop, copies)
     failures = [f"{name} gives {NOT_FINITE}, which is a failure whatever its score is." for name in broken]
     return Report(
         rows=table,
@@ -81,8 +83,9 @@ def compare(
         max_drop=max_drop,
         verdict=decision.verdict,
         shown=decision.shown,
+        finite=table[-1].variant not in broken,
         rows_needed=decision.rows_needed,
-        notes=(*failures, *decision.notes, *notes_on(table, original, rows, first, max_drop)),
+        notes=(*failures, *decision.notes, *notes_on(table, original, rows, first, max_drop, bool(decision.shown))),
         task=original.task.name,
         **found,
     )
@@ -108,7 +111,7 @@ def score(
             row = replace(
                 row,
                 change=row.metrics[task.metrics[0]] - table[0].metrics[task.metrics[0]],
-                interval=paired_interval(task, logits, original, reference),
+                interval=paired_interval(task, logits, original, reference, copies_of_a_row(task, rows)),
                 agreement=task.agreement(logits, original),
             )
         table.append(row)

@@ -23,10 +23,12 @@ class Decision:
     notes: tuple[str, ...] = ()
 
 
-def decide(task: Task, first: Row, last: Row, original: np.ndarray, labels: Any, max_drop: float) -> Decision:
+def decide(
+    task: Task, first: Row, last: Row, original: np.ndarray, labels: Any, max_drop: float, copies: float = 1
+) -> Decision:
     """``original`` are the outputs behind the first row, and ``labels`` what they were scored against."""
     assert last.change is not None and last.interval is not None
-    metric, cost = task.metrics[0], cost_of_a_row(task, original, labels)
+    metric, cost = task.metrics[0], copies * cost_of_a_row(task, original, labels)
     score = first.metrics[metric]
     if not cost or (task.own_metric is None and score <= max_drop):
         note = (
@@ -42,6 +44,6 @@ def decide(task: Task, first: Row, last: Row, original: np.ndarray, labels: Any,
     if found == "missed":
         return Decision(found, False)
     needed = rows_to_settle(len(original), last.change, last.interval, max_drop, cost)
-    weighty = not enough and cost * len(original) > 1.5
+    weighty = not enough and cost * len(original) > 1.5 * copies
     note = f"One row can move {metric} by {100 * cost:.2g} points, since few rows have what it counts. Add such rows."
     return Decision(found, False, needed, (note,) if weighty else ())

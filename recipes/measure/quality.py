@@ -34,19 +34,24 @@ def bootstrap(task: Task, outputs: np.ndarray, original: np.ndarray, labels: Any
     for _ in range(RESAMPLES):
         rows = rng.integers(len(predictions), size=len(predictions))
         changes.append(after(rows) - before(rows))
-    return np.array([change for change in changes if not np.isnan(change)] or [-1, 1])
+    return np.array([change for change in changes if not np.isnan(change)] or [-1.0, 1.0])
 
 
-def paired_interval(task: Task, outputs: np.ndarray, original: np.ndarray, labels: Any) -> tuple[float, float]:
+def paired_interval(
+    task: Task, outputs: np.ndarray, original: np.ndarray, labels: Any, copies: float = 1
+) -> tuple[float, float]:
     """A 95% confidence interval for the change in the main metric.
 
     A bootstrap draws only rows that it was given, so it is too sure when few of them differ, and certain when none
     does. As in the Clopper-Pearson interval, the lower end therefore allows for one more row that is lost, and the
     upper end for one more that is gained. Like any row, that one is drawn a Poisson number of times, with mean 1.
+
+    If each row occurs ``copies`` times, the interval is as wide as it would be without the copies.
     """
     changes = bootstrap(task, outputs, original, labels)
+    changes += (changes - changes.mean()) * (math.sqrt(copies) - 1)
     cost = cost_of_a_row(task, original, labels) or 1 / max(1, len(task.compared(original, labels)[1]))
-    unseen = cost * stats.poisson.ppf((np.arange(len(changes)) + 0.5) / len(changes), 1)
+    unseen = copies * cost * stats.poisson.ppf((np.arange(len(changes)) + 0.5) / len(changes), 1)
     low, high = np.percentile(changes - unseen, 2.5), np.percentile(changes + unseen, 97.5)
     return float(max(low, min(-1, changes.min()))), float(min(high, max(1, changes.max())))
 

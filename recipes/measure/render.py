@@ -43,7 +43,7 @@ def html(report: Report) -> str:
 
 def verdict_line(report: Report) -> str:
     row, advice = report.rows[-1], _ADVICE[str(report.verdict)]
-    if report.verdict == "missed" and row.change is not None and row.change >= -(report.max_drop or 0):
+    if report.verdict == "missed" and report.finite is False:
         advice = " Its outputs are not all finite."
     elif report.verdict == "missed" and report.goal is None:
         advice = ""

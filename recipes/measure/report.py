@@ -67,6 +67,7 @@ class Report:
     candidates: tuple[dict[str, Any], ...] = ()  # the models that the goal speed or size tried, in order
     shown: bool | None = None  # whether the last row's whole confidence interval is within max_drop
     rows_needed: int | None = None  # if not, about how many held-out rows would settle it
+    finite: bool | None = None  # whether all of the last row's outputs are
 
     def __getitem__(self, variant: str) -> Row:
         if variant not in self:

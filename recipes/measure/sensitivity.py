@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from itertools import permutations
 from typing import Any
 
+import datasets
 import numpy as np
 
+from recipes.data.splits import distinct_rows
 from recipes.errors import InputError
 from recipes.tasks import ClassTask, Regression, Task, TokenClassification
 from recipes.tasks.entities import OUTSIDE
 from recipes.tasks.metrics import metric_value
 
-_RAREST = 4  # classes that are tried beside the commonest, since a macro average gives their rows the most weight
+_RAREST = 4  # classes whose rows are spoilt in turn
 
 
 def cost_of_a_row(task: Task, original: np.ndarray, labels: Any) -> float:
@@ -30,20 +31,29 @@ def cost_of_a_row(task: Task, original: np.ndarray, labels: Any) -> float:
     return 1 / count if count else 0.0
 
 
+def copies_of_a_row(task: Task, rows: datasets.Dataset) -> float:
+    """How often a row occurs, on average. Its copies add no evidence. A ranking is scored once for each query."""
+    return 1.0 if task.by_query else len(rows) / distinct_rows(rows)
+
+
 def _costliest_mistake(task: ClassTask, references: np.ndarray, predictions: np.ndarray) -> float:
-    answers, counts = np.unique(references, axis=0, return_counts=True)
-    order = np.argsort(counts, kind="stable")
-    tried = list(answers[np.union1d(order[:_RAREST], order[-1:])])
-    if len(tried) == 1:
-        tried.append(~answers[0] if answers.dtype == bool else (answers[0] + 1) % len(task.classes))
+    """Spoil one right answer for each class, once by missing the class and once by giving it wrongly."""
+    right, found = task.marks(references), task.marks(predictions)
+    order = np.argsort(right.sum(axis=0), kind="stable")
+    classes = [each for each in order if (right[:, each] & found[:, each]).any()]
+    # The user's metric may be about any class. The others give most weight to the rows of the rarest.
+    classes = classes if task.own_metric else classes[:_RAREST]
     before, costs = _metric(task, references, predictions), [0.0]
-    for right, wrong in permutations(tried, 2):
-        rows = np.flatnonzero(((references == right) & (predictions == right)).reshape(len(references), -1).all(axis=1))
-        if len(rows):
-            changed = predictions.copy()
-            changed[rows[0]] = wrong
-            costs.append(before - _metric(task, references, changed))
-    return float(np.nanmax(costs))
+    correct = (right == found).all(axis=1)
+    for each in classes:
+        other = order[-2] if each == order[-1] and len(order) > 1 else order[-1]
+        for rows, wrong in ((right[:, each] & found[:, each], other), (correct & ~right[:, each], each)):
+            for row in np.flatnonzero(rows)[:1]:
+                changed = predictions.copy()
+                changed[row] = wrong if changed.ndim == 1 else changed[row] ^ (np.arange(len(order)) == each)
+                costs.append(before - _metric(task, references, changed))
+    cost = float(np.nanmax(costs))
+    return cost if task.own_metric or not cost else max(cost, 1 / len(references))
 
 
 def _metric(task: Task, references: np.ndarray, predictions: np.ndarray) -> float:
