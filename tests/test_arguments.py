@@ -43,7 +43,7 @@ def test_numpy_numbers_and_arrays_do_what_pythons_do(trained, tmp_path):
         {"batch_size": 2.5},
         {"threshold": "0.9"},
         {"label_names": "no"},
-        {"label_names": {"no", "yes"}},
+        {"label_names": {"no"}},
         {"out": None},
     ],
     ids=str,
