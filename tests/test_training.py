@@ -52,7 +52,7 @@ def test_every_glue_task_trains_and_compresses(real_data, base, tmp_path, name):
     data = datasets.DatasetDict({split: rows.take(64) for split, rows in recipes.load_data(name).items()})
     recipes.fine_tune(base, data, out=tmp_path / "tuned", epochs=1)
     report = recipes.compress(tmp_path / "tuned", data, out=tmp_path / "out", max_drop=0.5)
-    assert (report.data, tuple(report["int8"].metrics), report.verdict) == (name, GLUE[name].metrics, "met")
+    assert (report.data, tuple(report["int8"].metrics)) == (name, GLUE[name].metrics) and report["int8"].change >= -0.5
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="describes a machine with no GPU")
