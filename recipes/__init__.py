@@ -8,13 +8,14 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from recipes import aliases
 from recipes.errors import AccuracyWarning, InputError
 
 if TYPE_CHECKING:
+    from recipes.checkpoints import load_quantized_model, quantize_model_from_checkpoint, save_quantized_model
     from recipes.data import load_data
     from recipes.goals import compress, train_quantized
     from recipes.measure import Report, evaluate
-    from recipes.quantize.checkpoints import load_quantized_model, quantize_model_from_checkpoint, save_quantized_model
     from recipes.runtime import export_onnx
     from recipes.storage import load, save
     from recipes.training import fine_tune
@@ -45,12 +46,14 @@ _HOMES = {
     "fine_tune": "training",
     "load": "storage",
     "load_data": "data",
-    "load_quantized_model": "quantize.checkpoints",
-    "quantize_model_from_checkpoint": "quantize.checkpoints",
+    "load_quantized_model": "checkpoints",
+    "quantize_model_from_checkpoint": "checkpoints",
     "save": "storage",
-    "save_quantized_model": "quantize.checkpoints",
+    "save_quantized_model": "checkpoints",
     "train_quantized": "goals",
 }
+
+aliases.install()
 
 
 def __getattr__(name: str) -> Any:

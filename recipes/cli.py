@@ -73,7 +73,7 @@ def _quantize_checkpoint(
 ) -> str:
     from torch import nn
 
-    from recipes.quantize import checkpoints
+    from recipes import checkpoints
 
     if "qconfig_spec" in options:  # a word is a class of torch.nn if there is one, and otherwise a layer's name
         classes = {name: value for name, value in vars(nn).items() if isinstance(value, type)}

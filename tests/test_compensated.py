@@ -13,9 +13,9 @@ import recipes
 from recipes import InputError
 from recipes.goals.school import School
 from recipes.quantize import smoothing_scales
-from recipes.quantize.compensated import Rounder, gptq, mend, round_plainly
-from recipes.quantize.compensated.gptq import round_both_ways
-from recipes.runtime.hints import note_scales, noted_scales
+from recipes.quantize.gptq import round_both_ways
+from recipes.quantize.post_training import GPTQQuantizer, fine_tune_scales, gptq, round_to_nearest
+from recipes.runtime.smoothquant_scales import noted_scales, store_scales
 from recipes.tensor import quantized_weights
 
 
@@ -74,7 +74,7 @@ def school(model, tokenizer, sample):
 
 @pytest.fixture
 def rounder(school):
-    return Rounder(school.model, islice(school.batches, 8), school.texts)
+    return GPTQQuantizer(school.model, islice(school.batches, 8), school.texts)
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def size(model, folder):
 
 def test_it_is_smaller_and_closer_than_plain_rounding(model, rounder, error, tmp_path):
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    ours, plain = rounder.at(8), round_plainly(model, 1)
+    ours, plain = rounder.at(8), round_to_nearest(model, 1)
     assert size(ours, tmp_path) < size(plain, tmp_path) and error(ours) < error(plain) / 2
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
@@ -105,7 +105,7 @@ def test_coarser_is_smaller_and_further_and_the_file_loses_nothing(rounder, erro
 
 def test_a_word_that_the_text_lacks_keeps_its_vector(school, model):
     unseen = np.setdiff1d(np.arange(5, model.config.vocab_size), np.concatenate([text[0] for text in school.texts]))
-    rounded = Rounder(model, islice(school.batches, 4), school.texts).at(0.1)
+    rounded = GPTQQuantizer(model, islice(school.batches, 4), school.texts).at(0.1)
     before, after = (each.get_input_embeddings().weight.detach()[unseen] for each in (model, rounded))
     assert (
         len(unseen) > 100 and (torch.cdist(after, before).argmin(1) == torch.arange(len(unseen))).float().mean() > 0.9
@@ -116,16 +116,16 @@ def test_a_word_that_the_text_lacks_keeps_its_vector(school, model):
 def test_a_layer_of_zeros_is_rounded_to_finite_values(school, model, name):
     for parameter in model.bert.encoder.layer[0].get_submodule(name).parameters():
         parameter.detach().zero_()
-    for rounded in (Rounder(model, islice(school.batches, 2), school.texts).at(1), round_plainly(model, 1)):
+    for rounded in (GPTQQuantizer(model, islice(school.batches, 2), school.texts).at(1), round_to_nearest(model, 1)):
         assert all(parameter.isfinite().all() for parameter in rounded.parameters())
         assert not rounded.bert.encoder.layer[0].get_submodule(name).weight.any()
 
 
 def test_mending_keeps_the_codes_and_comes_closer(school, model, error, monkeypatch):
-    monkeypatch.setattr("recipes.training.teaching.MOST_STEPS", 40)
-    rounded = round_plainly(model, 3)
+    monkeypatch.setattr("recipes.training.cached_teacher.MOST_STEPS", 40)
+    rounded = round_to_nearest(model, 3)
     codes, before = quantized_weights(rounded), error(rounded)
-    mend(rounded, school.teacher, 1e6)
+    fine_tune_scales(rounded, school.teacher, 1e6)
     after = quantized_weights(rounded)
     assert codes.keys() == after.keys() and all(torch.equal(codes[name].codes, after[name].codes) for name in codes)
     assert error(rounded) < 0.9 * before
@@ -135,7 +135,7 @@ def test_noted_scales_survive_the_file_and_save_the_export_from_a_loud_channel(m
     amplify(model)
     batch = make_batch(16, 12)
     plain = relative_error(*both(model, recipes.export_onnx(model, tmp_path / "plain.onnx", int8=True), batch))
-    note_scales(model, smoothing_scales(model, [batch]))
+    store_scales(model, smoothing_scales(model, [batch]))
     loaded = recipes.load(recipes.save(model, tmp_path / "model.h5"))
     assert relative_error(*both(model, recipes.export_onnx(loaded, tmp_path / "a.onnx", int8=True), batch)) < plain / 3
 

@@ -161,7 +161,7 @@ def test_labels_take_the_type_that_they_all_have(column, options, labels):
 
 
 def test_all_that_is_left_out_is_counted_and_the_count_survives():
-    rows = read("Survey\nMay\ntext,label\na,1\n\n ,0\nb,\nc\nd,0\n")
+    rows = read("CalibrationStatistics\nMay\ntext,label\na,1\n\n ,0\nb,\nc\nd,0\n")
     assert cells(rows) == [("a", 1), ("d", 0)]
     assert data_notes(rows) == (
         "Skipped 2 title lines above the header of rows.csv.",

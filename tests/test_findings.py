@@ -20,7 +20,7 @@ CONFIG = transformers.BertConfig(id2label=dict(enumerate(NAMES)))
 def report_on(tokenizer, labels, before, after, **options):
     """A report on given probabilities."""
     rows = recipes.load_data([{"text": f"<i>{i}</i>", "label": label} for i, label in enumerate(labels)])["train"]
-    task = recipes.measure.findings.as_requested(
+    task = recipes.measure.error_analysis.as_requested(
         find_task(CONFIG, rows), options.pop("metric", None), options.pop("threshold", None)
     )
     predictor = Predictor(recipes.measure.TorchBackend(make_model("bert"), tokenizer, 1), tokenizer, task, 16)

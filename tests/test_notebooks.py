@@ -18,8 +18,8 @@ from serving import served
 
 import recipes
 from recipes import Report
+from recipes.checkpoints import find_checkpoint
 from recipes.prune import GradualPruning, encoder_density
-from recipes.quantize.checkpoints import find_checkpoint
 from recipes.tensor.dynamic import with_float_layers
 
 FOLDER = Path(__file__).parents[1] / "notebooks"

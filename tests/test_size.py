@@ -30,7 +30,7 @@ def quick(monkeypatch):
     """A few short trials, in which nothing depends on a clock."""
     for name, value in {"MOST_CUTS": 1, "MOST_ROUNDINGS": 3, "MOST_MEASURED": 3}.items():
         monkeypatch.setattr(shrinking, name, value)
-    monkeypatch.setattr("recipes.training.teaching.MOST_STEPS", 6)
+    monkeypatch.setattr("recipes.training.cached_teacher.MOST_STEPS", 6)
     monkeypatch.setattr("recipes.goals.school.MOST_SURVEYED", 2)
     monkeypatch.setattr("recipes.measure.quality.RESAMPLES", 100)
 
@@ -145,14 +145,14 @@ def test_if_no_trial_passes_the_result_is_seven_bits(trained, out, monkeypatch):
 
 
 def test_a_file_that_plainly_misses_on_the_held_out_rows_is_not_delivered(trained, out, lenient, monkeypatch):
-    monkeypatch.setattr(shrinking, "mend", lambda model, *args: model.classifier.weight.detach().neg_())
+    monkeypatch.setattr(shrinking, "fine_tune_scales", lambda model, *args: model.classifier.weight.detach().neg_())
     report = compress(trained, out, max_drop=0.02)
     assert report.verdict == "met" and says(report, "points on the held-out rows")
 
 
 def test_a_finer_trial_stands_in_for_one_that_misses(trained, out, monkeypatch):
     monkeypatch.setattr(Judge, "strain", lambda *args: (0.0, 1.0))
-    monkeypatch.setattr(shrinking, "mend", lambda *args: None)
+    monkeypatch.setattr(shrinking, "fine_tune_scales", lambda *args: None)
     monkeypatch.setattr(shrinking, "FIRST_COARSENESS", 0.5)
     monkeypatch.setattr(shrinking, "MOST_ROUNDINGS", 7)
     report = compress(trained, out, max_drop=0.05)

@@ -17,14 +17,14 @@ from tiny import WIDTH, make_model, snapshot
 
 import recipes
 from recipes import InputError, storage
-from recipes.goals import ladder, material, speed
+from recipes.goals import ladder, speed, training_rows
 from recipes.goals.judge import Judge
 from recipes.goals.ladder import Ladder, Rung
 from recipes.goals.workspace import open_workspace
 from recipes.measure import Predictor
 from recipes.models import load_checkpoint
 from recipes.models.shapes import shape_of
-from recipes.prune.structured import Latency
+from recipes.prune.encoder import Latency
 
 PRICES = np.array([1, 0, 0, 1e-2, 1, 0.1, 1e-2, 0.1, 0.01, 1, 0.1, 1, 0.01])
 
@@ -33,7 +33,7 @@ PRICES = np.array([1, 0, 0, 1e-2, 1, 0.1, 1e-2, 0.1, 0.01, 1, 0.1, 1, 0.01])
 def quick(monkeypatch):
     """Two short rounds, in which nothing depends on a clock. A tiny model has no time to save."""
     monkeypatch.setattr(ladder, "MOST_RUNGS", 2)
-    monkeypatch.setattr("recipes.training.teaching.MOST_STEPS", 6)
+    monkeypatch.setattr("recipes.training.cached_teacher.MOST_STEPS", 6)
     monkeypatch.setattr("recipes.goals.school.MOST_SURVEYED", 2)
     monkeypatch.setattr("recipes.measure.quality.RESAMPLES", 100)
     monkeypatch.setattr(speed, "measure_latency", lambda *args: Latency(PRICES, True))
@@ -192,9 +192,9 @@ def test_a_full_disk_leaves_out_as_it_was_and_the_finished_rounds_count(trained,
 @pytest.mark.slow
 def test_a_killed_run_resumes_after_its_last_round(trained, out, cache, quick):
     code = (
-        "import sys, numpy, recipes; from recipes.training import teaching; from recipes.goals import speed; "
+        "import sys, numpy, recipes; from recipes.training import cached_teacher; from recipes.goals import speed; "
         f"speed.measure_latency = lambda *args: speed.Latency(numpy.array({PRICES.tolist()}), True); "
-        "teaching.MOST_STEPS = 40; "
+        "cached_teacher.MOST_STEPS = 40; "
         "recipes.compress(sys.argv[1], 'sample', 'speed', max_drop=0.2, out=sys.argv[2])"
     )
     with subprocess.Popen([sys.executable, "-c", code, trained, out]) as run:
@@ -286,7 +286,7 @@ def test_outputs_that_are_not_finite_never_pass(judge):
 def test_no_tuning_row_or_piece_of_one_is_taught(trained, sample, tokenizer):
     whole = sample["train"][:]["text"]
     pool = datasets.Dataset.from_dict({"text": [*whole, *(" ".join(text.split()[:5]) for text in whole)]})
-    tuning, texts = material.divide(Predictor.of(load_checkpoint(trained), pool), pool, 50, 0)
+    tuning, texts = training_rows.divide(Predictor.of(load_checkpoint(trained), pool), pool, 50, 0)
     held = [tokenizer.decode(ids[1:-1]) for ids in tokenizer(tuning[:]["text"])["input_ids"]]
     taught = [tokenizer.decode(text[0, 1:-1]) for text in texts]
     assert len(tuning) == 50 and len(taught) > 400

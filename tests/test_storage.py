@@ -20,8 +20,8 @@ from recipes.models import Checkpoint
 from recipes.quantize import dynamic_int8
 from recipes.storage import describe
 from recipes.tensor import QuantizedTensor, quantize_affine, quantized_weights
+from recipes.tensor.attached_codes import remember
 from recipes.tensor.dynamic import computes_in_int8, int8_linear
-from recipes.tensor.remembered import remember
 
 sys.path.append(str(Path(__file__).parents[1] / "notebooks" / "benchmarks"))
 import tutorial_layout

@@ -19,12 +19,12 @@ from scipy import sparse
 from torch import nn
 
 import recipes
-from recipes.quantize.compensated.layers import by_rows
-from recipes.quantize.compensated.rounder import assign
-from recipes.storage import csr, describe, entropy, entropy_bytes, forms
+from recipes.quantize.post_training.encoder import assign
+from recipes.quantize.post_training.linear import by_rows
+from recipes.storage import csr, describe, entries, entropy_bytes, entropy_coding
 from recipes.tensor import LowRank
 
-each_codec = pytest.mark.parametrize("codec", [csr, entropy], ids=["csr", "entropy"])
+each_codec = pytest.mark.parametrize("codec", [csr, entropy_coding], ids=["csr", "entropy"])
 
 
 def read_by_the_specification(path):
@@ -128,7 +128,7 @@ def test_every_bit_comes_back(codec, array):
 def test_the_specification_reads_any_entropy_coded_matrix(rows, columns, density, dtype):
     matrix = codes((rows, columns), density**4 * np.linspace(0, 2, rows)[:, None]).astype(dtype)
     out = np.zeros_like(matrix)
-    read_entropy(entropy.encode(matrix), out)
+    read_entropy(entropy_coding.encode(matrix), out)
     np.testing.assert_array_equal(out, matrix)
 
 
@@ -194,11 +194,11 @@ def test_a_low_rank_table_that_has_been_trained_since_is_saved_as_it_is_now(tmp_
 
 @pytest.mark.parametrize("rank", [0, 2, 4, -3, 2**40, "3", None])
 def test_a_rank_that_the_parts_lack_is_refused(rank, tmp_path, monkeypatch):
-    def encode(value, codec, real=forms.encode):
+    def encode(value, codec, real=entries.encode):
         entry, parts = real(value, codec)
         return entry | ({"rank": rank} if isinstance(value, LowRank) else {}), parts
 
-    monkeypatch.setattr(forms, "encode", encode)
+    monkeypatch.setattr(entries, "encode", encode)
     table = low_rank_table(50, 3, 8, 1)
     with pytest.raises(recipes.InputError, match="declares a rank"):
         recipes.load(recipes.save(table, tmp_path / "model.h5"), into=table)

@@ -15,11 +15,11 @@ import recipes
 from recipes import InputError
 from recipes.models import load_checkpoint
 from recipes.models.shapes import Shape, require_encoder, shape_of
-from recipes.prune.structured import Latency, Ranking, allocate, rank, rank_sublayers, refit, survey
-from recipes.prune.structured.directions import lenses
-from recipes.prune.structured.moments import Moments
-from recipes.training import packed, teaching
-from recipes.training.corpus import Corpus
+from recipes.prune.encoder import Latency, Ranking, allocate, collect_statistics, rank, rank_sublayers, refit
+from recipes.prune.encoder.moments import Moments
+from recipes.prune.encoder.principal_components import projections
+from recipes.training import cached_teacher, packed
+from recipes.training.augmentation import DataAugmentation
 from recipes.training.objective import Objective
 
 UNEVEN = Shape(32, (3, 0, 1), (16, 48, 0))
@@ -39,11 +39,11 @@ def texts(tokenizer, sample):
 
 
 def batches(model, texts, count=3):
-    return list(itertools.islice(Corpus(texts, require_encoder(model), range(5)).batches(512), count))
+    return list(itertools.islice(DataAugmentation(texts, require_encoder(model), range(5)).batches(512), count))
 
 
 def pruned(model, texts, shape):
-    found = survey(model, batches(model, texts))
+    found = collect_statistics(model, batches(model, texts))
     return refit(model, found, rank_sublayers(model, found), shape)
 
 
@@ -160,14 +160,14 @@ def test_changed_texts_keep_their_special_tokens_and_are_never_longer(model, tex
 
 
 def test_teaching_brings_a_student_closer_on_new_text_within_the_memory_given(model, texts, monkeypatch):
-    monkeypatch.setattr(teaching, "MOST_STEPS", 80)
-    stream, found = iter(batches(model, texts, 80)), survey(model, batches(model, texts))
-    teacher = teaching.Teacher(model, stream, lenses(found), Objective.of(model), memory=2e6)
+    monkeypatch.setattr(cached_teacher, "MOST_STEPS", 80)
+    stream, found = iter(batches(model, texts, 80)), collect_statistics(model, batches(model, texts))
+    teacher = cached_teacher.Teacher(model, stream, projections(found), Objective.of(model), memory=2e6)
     student = refit(model, found, rank_sublayers(model, found), Shape(8, (1, 0), (0, 0)))
     untaught = refit(model, found, rank_sublayers(model, found), shape_of(student))
     teacher.prepare(60)
     assert 1 < len(teacher.lessons) < 40 and sum(lesson.bytes for lesson in teacher.lessons) <= 2e6
-    teacher.teach(student, 60)
+    teacher.distil(student, 60)
     teacher.prepare(60)
     assert teacher.error(student) < 0.9 * teacher.error(untaught)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from recipes.data import contents, doubts, grids, limits, squad
+from recipes.data import checks, decoding, delimited, limits, squad
 from recipes.data.table import Table, counted, from_items
 from recipes.errors import InputError, first_line, unknown
 
@@ -82,33 +82,36 @@ def read_file(path: Path, options: FileOptions, wanted: set[str]) -> Table:
 
 
 def _read(path: Path, options: FileOptions, wanted: set[str]) -> Table:
-    raw, name, kind = contents.read_bytes(path), path.name, suffix(path)
+    raw, name, kind = decoding.read_bytes(path), path.name, suffix(path)
     if kind in (".xlsx", ".xlsm") or raw.startswith(b"PK\3\4"):
-        return grids.read_workbook(raw, name, wanted, options.header, options.sheet)
+        return delimited.read_workbook(raw, name, wanted, options.header, options.sheet)
     if kind == ".parquet":
         return _parquet(raw, name)
     notes: list[str] = []
-    raw = contents.decode(raw, name, options.encoding, notes)
+    raw = decoding.decode(raw, name, options.encoding, notes)
     told = options.delimiter or options.header is not None
     if kind in _JSON:
         table = _json(raw, name)
     elif kind in _CONLL or (kind != ".csv" and not told and _is_tagged(raw)):
         table = _conll(raw, name)
     elif (
-        kind in (".csv", ".tsv") or options.delimiter or options.header or (not told and grids.has_header(raw, wanted))
+        kind in (".csv", ".tsv")
+        or options.delimiter
+        or options.header
+        or (not told and delimited.has_header(raw, wanted))
     ):
-        table = grids.read_delimited(raw, name, wanted, options.delimiter, options.header, options.quoting)
-        notes += doubts.mixed_line_ends(table, raw)
+        table = delimited.read_delimited(raw, name, wanted, options.delimiter, options.header, options.quoting)
+        notes += checks.mixed_line_ends(table, raw)
     else:
         table = _plain(raw, name)
-        notes += doubts.mixed_line_ends(table, raw)
+        notes += checks.mixed_line_ends(table, raw)
     table.notes[:0] = notes
     return table
 
 
 def _plain(utf8: bytes, name: str) -> Table:
     texts, stripped = [], []
-    for number, line in enumerate(contents.lines(utf8), 1):
+    for number, line in enumerate(decoding.lines(utf8), 1):
         texts.append(text := line.strip())
         if text and text != line.rstrip("\r\n"):
             stripped.append(number)
@@ -148,7 +151,7 @@ def _json(utf8: bytes, name: str) -> Table:
             if error.msg != "Extra data":
                 raise
             items = {}
-            for line, text in enumerate(contents.lines(utf8), 1):
+            for line, text in enumerate(decoding.lines(utf8), 1):
                 if text.strip():
                     items[line] = json.loads(text, strict=False)
             return from_items(name, list(items.values()), list(items), "line")
@@ -156,7 +159,7 @@ def _json(utf8: bytes, name: str) -> Table:
         raise InputError(f"Line {line or error.lineno} of {name} is not JSON ({error.msg}). Mend it.") from error
     except RecursionError as error:
         whole = utf8.decode()
-        line = line or contents.line_after(whole[: limits.deep_bracket(whole)])
+        line = line or decoding.line_after(whole[: limits.deep_bracket(whole)])
         raise limits.too_deep(f"Line {line} of {name}") from error
     if isinstance(content, dict):
         content = _unwrapped(content, name)
@@ -196,7 +199,7 @@ def _unwrapped(content: dict[str, Any], name: str) -> list[Any]:
 
 def _is_tagged(utf8: bytes) -> bool:
     """Whether a text file is CoNLL under another name: its lines all end in a BIO tag."""
-    head = [line for line in islice(contents.lines(utf8), 500) if line.strip() and not line.startswith("#")]
+    head = [line for line in islice(decoding.lines(utf8), 500) if line.strip() and not line.startswith("#")]
     tags = [found[1] for line in head if (found := re.search(r"\s(O|[BIES]-\S+)$", line.rstrip()[-100:]))]
     return "O" in tags and len(tags) == len(head)
 
@@ -210,7 +213,7 @@ def _conll(utf8: bytes, name: str) -> Table:
         b"\t" in utf8,
         0,
     )
-    for blank, group in groupby(enumerate(contents.lines(utf8), 1), lambda item: not item[1].strip(" \t\r\n")):
+    for blank, group in groupby(enumerate(decoding.lines(utf8), 1), lambda item: not item[1].strip(" \t\r\n")):
         words: list[str] = []
         tags = []
         for number, line in () if blank else group:

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recipes.data import columns, doubts, limits
+from recipes.data import checks, columns, limits
 from recipes.data.labels import as_lists, read_labels, refuse_spans
 from recipes.data.table import Table, counted, is_list, is_text
 from recipes.errors import InputError
@@ -46,7 +46,7 @@ def standard(
     flags = [columns.find(table, "label", column) for column in asked.pop("label")] if several else []
     chosen = columns.choose(table, asked, released=given is not None, taken=flags, unlabelled=unlabelled)
     cells = {ours: _texts(table, i, ours) for ours, i in chosen.items() if ours != "label"}
-    doubts.refuse_fasttext(table, cells["text"])
+    checks.refuse_fasttext(table, cells["text"])
     if "label" in chosen and "text_pair" not in chosen and not table.features:
         refuse_spans(table, chosen["label"])
     known = table.features or (datasets.Features.from_arrow_schema(table.schema) if table.schema else {})
@@ -94,7 +94,7 @@ def standard(
         raise InputError(f"No row of {table.source} is whole. {table.notes[-1]} Choose columns with text= or label=.")
     _check_tags(table, cells, keep)
     if given is None:
-        table.notes += doubts.about_rows(table, [*chosen.values(), *flags], cells["text"], keep)
+        table.notes += checks.about_rows(table, [*chosen.values(), *flags], cells["text"], keep)
 
     rows = pa.table(cells) if keep.all() else pa.table(cells).filter(keep)
     info = datasets.DatasetInfo() if given is None else given.info.copy()

@@ -24,16 +24,16 @@ from recipes.errors import (
     require_seed,
     unknown,
 )
-from recipes.goals import material, output, size
+from recipes.goals import output, size, training_rows
 from recipes.goals.budget import plan_budget
 from recipes.goals.hashing import function_hash
 from recipes.goals.int8 import kernel_options, write_int8
 from recipes.goals.speed import Search
 from recipes.goals.workspace import fingerprint, open_workspace
 from recipes.measure import Predictor, Report, compare
-from recipes.measure.advice import NOT_FASTER, require_finite, say_early
-from recipes.measure.findings import as_requested, check_requests
-from recipes.measure.opening import model_file, open_checkpoint
+from recipes.measure.error_analysis import as_requested, check_requests
+from recipes.measure.loading import model_file, open_checkpoint
+from recipes.measure.notes import NOT_FASTER, require_finite, say_early
 from recipes.measure.quality import check_max_drop
 from recipes.models import Checkpoint, Model, find_encoder, head_of
 from recipes.models.checkpoint import reconfigured
@@ -156,7 +156,7 @@ def compress(
     if ("text_pair" in tuning.features) != ("text_pair" in held_out.features):
         raise InputError("One of data and eval_data has pairs of texts and the other doesn't. Give both the same.")
     loaded = [*checkpoint.notes, *data_notes(tuning)]
-    pool = tuning if goal == "int8" else material.usable(original, tuning, seed)
+    pool = tuning if goal == "int8" else training_rows.usable(original, tuning, seed)
     tuning = found.sample(tuning, found.tuning_rows, seed)
     wanted = found.sample(held_out, eval_rows, seed)
     say_early(original, wanted, max_drop, "original")

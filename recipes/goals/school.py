@@ -13,12 +13,20 @@ import torch
 
 from recipes import machine
 from recipes.models.shapes import Shape, head_size, require_encoder, shape_of
-from recipes.prune.structured import Latency, Ranking, Survey, allocate, rank_sublayers, refit, survey
-from recipes.prune.structured.directions import lenses
+from recipes.prune.encoder import (
+    CalibrationStatistics,
+    Latency,
+    Ranking,
+    allocate,
+    collect_statistics,
+    rank_sublayers,
+    refit,
+)
+from recipes.prune.encoder.principal_components import projections
 from recipes.training import packed
-from recipes.training.corpus import Corpus
+from recipes.training.augmentation import DataAugmentation
+from recipes.training.cached_teacher import Teacher
 from recipes.training.objective import Objective
-from recipes.training.teaching import Teacher
 
 LESSON_SHARE = 1 / 3  # of a round's teaching time, for the teacher to read new text
 MOST_MEMORY = 2e9  # bytes of cached lessons
@@ -33,9 +41,9 @@ class School:
     def __init__(
         self, model: Any, texts: Sequence[np.ndarray], special: Collection[int], seconds: float, seed: int = 0
     ) -> None:
-        """``texts`` and ``special`` are as ``Corpus`` takes them, and ``seconds`` is the time for all the rounds."""
+        """``seconds`` is the time for all the rounds."""
         encoder = require_encoder(model)
-        self.model, self.texts, self.batches = model, texts, Corpus(texts, encoder, special, seed).batches()
+        self.model, self.texts, self.batches = model, texts, DataAugmentation(texts, encoder, special, seed).batches()
         with torch.no_grad(), packed.quick_precision():
             packed.forward(encoder, batch := next(self.batches))
             before = time.perf_counter()
@@ -48,13 +56,13 @@ class School:
     def teacher(self) -> Teacher:
         memory = min(MOST_MEMORY, machine.free_memory() / 4)
         objective = Objective.of(self.model, self._original.outputs)
-        teacher = Teacher(self.model, self.batches, lenses(self._original), objective, memory)
+        teacher = Teacher(self.model, self.batches, projections(self._original), objective, memory)
         for _ in range(self.surveyed):
             teacher.prepare(0)
         return teacher
 
     @cached_property
-    def _original(self) -> Survey:
+    def _original(self) -> CalibrationStatistics:
         return self._survey(self.model)
 
     @cached_property
@@ -89,10 +97,10 @@ class School:
         end = time.monotonic() + seconds
         self.teacher.prepare(LESSON_SHARE * seconds)
         if (left := end - time.monotonic()) > 0:
-            self.teacher.teach(student, left, 0.5 if again else 1)
+            self.teacher.distil(student, left, 0.5 if again else 1)
 
     def share(self, latency: Latency, shape: Shape) -> float:
         return latency(shape) / latency(shape_of(self.model))
 
-    def _survey(self, model: Any) -> Survey:
-        return survey(model, list(islice(self.batches, self.surveyed)))
+    def _survey(self, model: Any) -> CalibrationStatistics:
+        return collect_statistics(model, list(islice(self.batches, self.surveyed)))

@@ -16,9 +16,9 @@ from recipes.goals.judge import Judge
 from recipes.goals.school import LESSON_SHARE, School
 from recipes.goals.trials import Trial, Trials, next_point, slope
 from recipes.models.shapes import head_size, shape_of
-from recipes.prune.structured.latency import weight_count
-from recipes.quantize.compensated import Rounder, mend, round_plainly
-from recipes.runtime.hints import note_scales
+from recipes.prune.encoder.latency import weight_count
+from recipes.quantize.post_training import GPTQQuantizer, fine_tune_scales, round_to_nearest
+from recipes.runtime.smoothquant_scales import store_scales
 from recipes.training.packed import Batch
 
 MOST_CUTS, MOST_ROUNDINGS, MOST_MEASURED = 3, 7, 48  # the last is in batches
@@ -123,13 +123,13 @@ class Shrinking:
             if rounded is None:
                 with progress.waiting("Measuring what each error costs"):
                     rounded = (
-                        Rounder(model, self._batches(school), school.texts).at
+                        GPTQQuantizer(model, self._batches(school), school.texts).at
                         if school
-                        else partial(round_plainly, model)
+                        else partial(round_to_nearest, model)
                     )
             started = time.monotonic()
             with progress.waiting("Rounding"):
-                note_scales(small := rounded(coarseness), scales)
+                store_scales(small := rounded(coarseness), scales)
             trial = self._record("rounded", small, student.share if student else 1.0, coarseness)
             cost = time.monotonic() - started + (self.judging if trial.strain is None else 0)
         for other in self.trials.of("pruned", "taught"):  # not sooner: a resumed run may yet teach one
@@ -169,7 +169,7 @@ class Shrinking:
                 end = time.monotonic() + seconds
                 school.teacher.prepare(LESSON_SHARE * seconds)
                 roomy = not self.limit or self._load(parent) < 0.99  # finer steps take a few more bytes
-                mend(model, school.teacher, max(end - time.monotonic(), 1e-3), 16 if roomy else 8)
+                fine_tune_scales(model, school.teacher, max(end - time.monotonic(), 1e-3), 16 if roomy else 8)
             self._record("mended", model, parent.share, parent.coarseness)
 
     def _record(self, stage: str, model: Any, share: float, coarseness: float | None = None) -> Trial:

@@ -12,7 +12,7 @@ import numpy as np
 
 from recipes import progress, storage
 from recipes.errors import InputError, first_line
-from recipes.goals import material, output
+from recipes.goals import output, training_rows
 from recipes.goals.budget import Budget
 from recipes.goals.int8 import Outcome, calibrated_scales
 from recipes.goals.judge import Judge, plain_loss
@@ -23,8 +23,8 @@ from recipes.goals.trials import Trial, Trials
 from recipes.goals.workspace import Workspace
 from recipes.measure import Predictor, score
 from recipes.models import find_encoder
-from recipes.quantize.compensated import round_plainly
-from recipes.runtime.hints import note_scales
+from recipes.quantize.post_training import round_to_nearest
+from recipes.runtime.smoothquant_scales import store_scales
 from recipes.storage.saving import checked_record
 
 MARGIN = 0.4  # of max_drop, that the search aims at: the estimate runs low, and a closer file is little larger
@@ -82,7 +82,7 @@ class Search:
         whole -= _SECONDS_PER_MILLION_WEIGHTS * _weights(self.model) / 1e6
         end, (usual, most) = time.monotonic() + whole, (int(share * whole / row_seconds) for share in _TUNING_SHARES)
         affordable = max(4 * FEWEST_ROWS, usual, min(most, ENOUGH_ROWS))
-        count, tuning, texts = material.for_judging(self.original, pool, self.workspace, affordable, self.seed)
+        count, tuning, texts = training_rows.for_judging(self.original, pool, self.workspace, affordable, self.seed)
         trials, school = Trials.open(self.workspace.folder / "trials.json"), None
         note = f"Only the BERT, DistilBERT and RoBERTa families can be pruned and compensated, {PLAINLY}."
         if count < FEWEST_ROWS or not texts:
@@ -134,8 +134,8 @@ class Search:
 
     def _seven_bits(self, rows: datasets.Dataset, note: str) -> Outcome:
         progress.notice(note)
-        small = round_plainly(self.model, COARSENESS[0])
-        note_scales(small, calibrated_scales(self.model, self.original, rows))
+        small = round_to_nearest(self.model, COARSENESS[0])
+        store_scales(small, calibrated_scales(self.model, self.original, rows))
         storage.save(small, self.workspace.draft / output.SMALL)
         outputs, lost = self._measure()
         if lost is not None:

@@ -13,7 +13,7 @@ import datasets
 import numpy as np
 
 from recipes import progress, storage
-from recipes.goals import material, output
+from recipes.goals import output, training_rows
 from recipes.goals.budget import Budget
 from recipes.goals.int8 import Outcome, calibrated
 from recipes.goals.judge import Judge, plain_loss
@@ -23,7 +23,7 @@ from recipes.goals.workspace import Workspace
 from recipes.measure import Predictor, score, time_predictors
 from recipes.models import find_encoder
 from recipes.models.shapes import require_encoder, shape_of
-from recipes.prune.structured import Latency, measure_latency
+from recipes.prune.encoder import Latency, measure_latency
 from recipes.runtime import Exporter
 from recipes.tensor import Int8Plan
 
@@ -59,7 +59,7 @@ class Search:
         whole = budget.left_to_search() + len(self.held_out) * (budget.row_seconds - 2 * int8_seconds)
         end = time.monotonic() + whole - ladder.seconds
         affordable = max(4 * FEWEST_ROWS, int(2 * _TUNING_SHARE * whole / budget.row_seconds))
-        count, tuning, texts = material.for_judging(self.original, pool, self.workspace, affordable, self.seed)
+        count, tuning, texts = training_rows.for_judging(self.original, pool, self.workspace, affordable, self.seed)
         if count < FEWEST_ROWS or not texts:
             needs = f"Pruning needs {4 * FEWEST_ROWS} different {'queries' if task.by_query else 'rows'}"
             return self._unpruned(f"{needs} besides the held-out ones, {UNPRUNED}. Pass more; they need no labels.")

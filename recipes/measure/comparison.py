@@ -11,9 +11,9 @@ import numpy as np
 from recipes import machine
 from recipes.data import data_name, sample_rows
 from recipes.errors import InputError
-from recipes.measure.advice import NAME_LABELS, NOT_FINITE, notes_on, require_finite
 from recipes.measure.decision import Decision, decide
-from recipes.measure.findings import alone, findings
+from recipes.measure.error_analysis import alone, findings
+from recipes.measure.notes import NAME_LABELS, NOT_FINITE, notes_on, require_finite
 from recipes.measure.predictor import BULK_BATCH, Predictor
 from recipes.measure.quality import paired_interval
 from recipes.measure.report import Report, Row

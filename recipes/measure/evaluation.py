@@ -23,10 +23,10 @@ from recipes.errors import (
     require_positive,
     require_seed,
 )
-from recipes.measure.advice import say_early
 from recipes.measure.comparison import compare
-from recipes.measure.findings import as_requested, check_requests
-from recipes.measure.opening import Opened, model_file, open_model, stands_alone
+from recipes.measure.error_analysis import as_requested, check_requests
+from recipes.measure.loading import Opened, model_file, open_model, stands_alone
+from recipes.measure.notes import say_early
 from recipes.measure.predictor import Predictor
 from recipes.measure.quality import check_max_drop
 from recipes.measure.report import Report

@@ -27,7 +27,7 @@ from recipes.models.sources import (
     weights_size,
 )
 from recipes.models.tokenization import find_tokenizer, fit_padding, load_tokenizer, token_limit, tokenizer_state
-from recipes.tensor.remembered import as_evaluated
+from recipes.tensor.attached_codes import as_evaluated
 
 __all__ = [
     "TRANSFORMERS_5",

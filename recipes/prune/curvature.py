@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from recipes import progress
 from recipes.errors import InputError
 from recipes.prune.selection import encoder_layers
+from recipes.training.calibration import add_gram
 from recipes.training.distillation import TEMPERATURE, task_logits
-from recipes.training.gradients import add_gram
 
 # A few thousand tokens leave many directions unseen, and those must not look free. For G, and for H:
 _LEAST_DIAGONAL, _DAMPING = (0.1, 1e-3), (0.1, 0.03)

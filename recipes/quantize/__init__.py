@@ -10,7 +10,7 @@ from recipes.quantize.quantizers import (
     restore_quantized_state,
 )
 from recipes.quantize.sensitivity import layer_sensitivity
-from recipes.quantize.smoothing import channel_peaks, smoothing_scales
+from recipes.quantize.smoothquant import channel_peaks, smoothing_scales
 
 __all__ = [
     "LSQ",

@@ -25,8 +25,8 @@ from recipes.models.sentence import is_loaded_wrapper
 from recipes.runtime.codes import fits_kernel
 from recipes.runtime.direct import write_direct
 from recipes.runtime.graph import Graph
-from recipes.runtime.hints import noted_scales
 from recipes.runtime.session import external_files, open_session
+from recipes.runtime.smoothquant_scales import noted_scales
 from recipes.runtime.traced import trace, write_traced
 from recipes.tasks import check_task_name
 from recipes.tensor import Int8Plan, quantized_weights, round_weights, weight_layers

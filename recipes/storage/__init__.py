@@ -1,6 +1,6 @@
 """One self-contained HDF5 file for a model, and its codecs. docs/format.md specifies it."""
 
-from recipes.storage.entropy import entropy_bytes
+from recipes.storage.entropy_coding import entropy_bytes
 from recipes.storage.loading import TensorInfo, describe, load
 from recipes.storage.saving import save
 

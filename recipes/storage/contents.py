@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from recipes.errors import InputError
-from recipes.storage import container, forms
+from recipes.storage import container, entries
 from recipes.tensor import LowRank, QuantizedTensor
 
 MANIFEST = "manifest"
@@ -41,7 +41,7 @@ class Stored:
 
     @property
     def decoded_size(self) -> int:
-        return math.prod(max(n, 1) for n in self.shape) * max(self.dtype.itemsize, forms.DTYPES[self.stored].itemsize)
+        return math.prod(max(n, 1) for n in self.shape) * max(self.dtype.itemsize, entries.DTYPES[self.stored].itemsize)
 
 
 @dataclass(frozen=True)
@@ -70,21 +70,21 @@ def read_manifest(datasets: Mapping[str, h5py.Dataset]) -> Contents:
 
 def _stored(name: str, entry: dict[str, Any], unused: dict[str, h5py.Dataset]) -> Stored:
     _require_known(set(entry) - _ENTRY_KEYS)
-    _require_known({entry["form"]} - {"dense", *forms.CODECS})
-    _require_known({entry["dtype"], entry["stored"]} - set(forms.DTYPES))
+    _require_known({entry["form"]} - {"dense", *entries.CODECS})
+    _require_known({entry["dtype"], entry["stored"]} - set(entries.DTYPES))
     _require_known({entry.get("compute", "int8")} - {"int8"})
     if "quantized" in entry:
-        _require_known(set(entry["quantized"]) - {"bits", "group_size", *forms.OPTIONAL})
+        _require_known(set(entry["quantized"]) - {"bits", "group_size", *entries.OPTIONAL})
     elif entry["stored"] != entry["dtype"] and not (entry["stored"] == "float16" and "float" in entry["dtype"]):
         raise ValueError(f"{name} is {entry['dtype']}, stored as {entry['stored']} with no scales")
-    parts = {part: unused.pop(key) for part in forms.PARTS if (key := dataset_name(name, part)) in unused}
+    parts = {part: unused.pop(key) for part in entries.PARTS if (key := dataset_name(name, part)) in unused}
     return Stored(
         tuple(entry["shape"]),
-        forms.DTYPES[entry["dtype"]],
+        entries.DTYPES[entry["dtype"]],
         entry["stored"],
         entry["form"],
         sum(dataset.id.get_storage_size() for dataset in parts.values()),
-        lambda: forms.decode(entry, {part: container.read(dataset) for part, dataset in parts.items()}),
+        lambda: entries.decode(entry, {part: container.read(dataset) for part, dataset in parts.items()}),
         int8="compute" in entry,
         derived=entry.get("derived") is True,
     )

@@ -18,11 +18,11 @@ from recipes.errors import InputError, first_line
 from recipes.models import Checkpoint
 from recipes.storage import architecture, container
 from recipes.storage.contents import MANIFEST, Contents, read_manifest
-from recipes.storage.filling import fill, state_of
-from recipes.storage.slots import find_slots, listed, outside_encoder, require_fit
+from recipes.storage.materialize import fill, state_of
+from recipes.storage.state_dict import find_slots, listed, outside_encoder, require_fit
 from recipes.storage.tutorial import read_tutorial
+from recipes.tensor.attached_codes import as_evaluated
 from recipes.tensor.dynamic import empty_copy, require_plain_int8
-from recipes.tensor.remembered import as_evaluated
 
 
 @dataclass(frozen=True)

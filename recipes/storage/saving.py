@@ -19,13 +19,13 @@ from torch import Tensor, nn
 from recipes import files, progress
 from recipes.errors import InputError, first_line, unknown
 from recipes.models import Checkpoint, Embedder
-from recipes.storage import architecture, container, forms
+from recipes.storage import architecture, container, entries
 from recipes.storage.contents import MANIFEST, dataset_name
-from recipes.storage.slots import Slot, find_slots, outside_encoder, require_fit
+from recipes.storage.state_dict import Slot, find_slots, outside_encoder, require_fit
 from recipes.tensor import LowRank, QuantizedTensor, quantize_symmetric
+from recipes.tensor.attached_codes import as_evaluated, recall_any
 from recipes.tensor.dynamic import empty_copy, int8_state, require_plain_int8
 from recipes.tensor.plan import FEWEST_ROWS
-from recipes.tensor.remembered import as_evaluated, recall_any
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ def save(
     path = Path(path).expanduser()
     if int8 not in (True, False):
         raise InputError(f"int8={int8!r} is not True or False. Name the other arguments, as in codec='csr'.")
-    if codec not in forms.CODECS:
-        raise unknown("codec", codec, forms.CODECS)
+    if codec not in entries.CODECS:
+        raise unknown("codec", codec, entries.CODECS)
     if embeddings not in (None, "int8", "float16"):
         raise unknown("embeddings", embeddings, ("int8", "float16"))
     if path.is_dir():
@@ -87,7 +87,7 @@ def _require_tensors(model: nn.Module) -> None:
     for name, slot in find_slots(model).items():
         if nn.parameter.is_lazy(slot.tensor) or slot.tensor.is_meta:
             raise InputError(f"{name} has no values yet. Load the model's weights first.")
-        if slot.tensor.dtype not in forms.DTYPES.values() or slot.tensor.layout != torch.strided:
+        if slot.tensor.dtype not in entries.DTYPES.values() or slot.tensor.layout != torch.strided:
             raise InputError(f"{name} is {slot.tensor.dtype}, {slot.tensor.layout}. Make it a dense, real tensor.")
     for module in model.modules():
         if why := getattr(module, "why_unsavable", None):
@@ -172,8 +172,8 @@ def _datasets(
     """Each tensor's datasets, entered in ``manifest`` as they go, and then the manifest itself."""
     for (name, *others), item in items:
         manifest["tied"] |= dict.fromkeys(others, name)
-        entry, parts = forms.encode(item.value, codec)
-        entry["dtype"] = forms.dtype_name(item.dtype)
+        entry, parts = entries.encode(item.value, codec)
+        entry["dtype"] = entries.dtype_name(item.dtype)
         entry |= ({"compute": "int8"} if item.int8 else {}) | ({"derived": True} if slots[name].derived else {})
         manifest["tensors"][name] = entry
         yield from ((dataset_name(name, part), packed) for part, packed in parts.items())

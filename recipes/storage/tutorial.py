@@ -13,7 +13,7 @@ import torch
 from recipes.errors import InputError
 from recipes.storage import container, csr
 from recipes.storage.contents import Contents, Stored
-from recipes.storage.forms import DTYPES
+from recipes.storage.entries import DTYPES
 from recipes.tensor import QuantizedTensor
 
 _PACKED = "._packed_params"

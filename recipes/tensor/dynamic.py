@@ -15,8 +15,8 @@ from torch import nn
 from torch.ao.nn.quantized import dynamic
 
 from recipes.errors import InputError, first_line
+from recipes.tensor.attached_codes import CODES, as_evaluated, recall
 from recipes.tensor.quantized import QuantizedTensor
-from recipes.tensor.remembered import CODES, as_evaluated, recall
 
 
 def engines() -> list[str]:

@@ -2,7 +2,7 @@
 
 from recipes.quantize.inc.converted import export_onnx, read, ready
 from recipes.quantize.inc.environment import quiet, require_inc
-from recipes.quantize.inc.grids import activation_quantizers, rounding_only, weigh_activations
+from recipes.quantize.inc.fake_quantizers import activation_quantizers, rounding_only, weigh_activations
 from recipes.quantize.inc.training import (
     EPSILON,
     FLOAT,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from recipes.errors import InputError
 from recipes.quantize.inc.environment import quiet
-from recipes.quantize.inc.grids import plain_name
+from recipes.quantize.inc.fake_quantizers import plain_name
 from recipes.runtime import Export, Exporter
 from recipes.tensor import Grid, Int8Plan, QuantizedTensor
 

@@ -15,7 +15,7 @@ from recipes.data import data_name, sample_rows
 from recipes.errors import InputError, require_counts, require_positive, require_seed
 from recipes.measure import Predictor
 from recipes.models import Checkpoint, find_encoder
-from recipes.quantize.inc import grids
+from recipes.quantize.inc import fake_quantizers
 from recipes.quantize.inc.environment import quiet
 from recipes.training import run_trainer, training_arguments
 from recipes.training.finetune import encode_labelled
@@ -118,14 +118,14 @@ class TaskRanges(transformers.TrainerCallback):
             return
         model, loader = kwargs["model"], kwargs["train_dataloader"]
         with progress.waiting("Choosing the ranges"):
-            histograms = grids.weigh_activations(model.eval(), islice(loader, self.batches), args.seed)
-        for name, quantizer in grids.activation_quantizers(model).items():
+            histograms = fake_quantizers.weigh_activations(model.eval(), islice(loader, self.batches), args.seed)
+        for name, quantizer in fake_quantizers.activation_quantizers(model).items():
             # Without VNNI, INC halves the activations' range against overflow. Our weights' grids rule that out.
             quantizer.activation_post_process.quant_max = 255
-            grids.fix_range(quantizer, *histograms[name].best_range())
-        grids.fix_weight_grids(model)
-        grids.freeze_embeddings(model)
-        grids.match_conversion(model)
+            fake_quantizers.fix_range(quantizer, *histograms[name].best_range())
+        fake_quantizers.fix_weight_grids(model)
+        fake_quantizers.freeze_embeddings(model)
+        fake_quantizers.match_conversion(model)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        grids.fix_weight_grids(kwargs["model"])
+        fake_quantizers.fix_weight_grids(kwargs["model"])

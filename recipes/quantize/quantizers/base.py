@@ -21,9 +21,9 @@ from recipes.quantize.quantizers.entries import entry, needed_bits
 from recipes.quantize.quantizers.optimizing import OwnGroup
 from recipes.quantize.quantizers.rounded import Rounded, RoundedWeights
 from recipes.quantize.quantizers.weights import MB, Weight, find_weights
-from recipes.storage.slots import find_slots
+from recipes.storage.state_dict import find_slots
 from recipes.tensor import QuantizedTensor
-from recipes.tensor.remembered import QUANTIZER, attached
+from recipes.tensor.attached_codes import QUANTIZER, attached
 
 
 class BaseQuantizer:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from recipes.quantize.quantizers.weights import Weight
 from recipes.tensor import QuantizedTensor
-from recipes.tensor.remembered import CODES, remember
+from recipes.tensor.attached_codes import CODES, remember
 
 _ROW = 1021  # words; a prime, so that the rows line up with no tensor's own
 

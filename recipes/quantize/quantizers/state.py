@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from recipes.errors import InputError, first_line
 from recipes.quantize.quantizers.entries import read_entry
-from recipes.storage.slots import find_slots, listed
+from recipes.storage.state_dict import find_slots, listed
 from recipes.tensor import QuantizedTensor
-from recipes.tensor.remembered import QUANTIZER, remember
+from recipes.tensor.attached_codes import QUANTIZER, remember
 
 FORMAT = 1
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from recipes.errors import InputError
-from recipes.storage.slots import find_slots
+from recipes.storage.state_dict import find_slots
 
 MB = 2**20
 

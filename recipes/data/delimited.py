@@ -12,7 +12,7 @@ from itertools import compress, count, dropwhile, islice, repeat
 from operator import is_not
 from typing import Any, TypeAlias
 
-from recipes.data import contents, limits
+from recipes.data import decoding, limits
 from recipes.data.columns import USUAL, plain
 from recipes.data.table import Sparse, Table, counted, filled_cells
 from recipes.errors import InputError, unknown
@@ -86,7 +86,7 @@ def find_delimiter(utf8: bytes, name: str, wanted: set[str], header: int | None 
 
 def has_header(utf8: bytes, wanted: set[str]) -> bool:
     """Whether a text file starts like a table, as a spreadsheet's "Unicode text" does."""
-    first = next((line for line in contents.lines(utf8[:10_000].decode(errors="ignore").encode()) if line.strip()), "")
+    first = next((line for line in decoding.lines(utf8[:10_000].decode(errors="ignore").encode()) if line.strip()), "")
     cells = [plain(cell) for cell in re.split("[\t,;|]", first)]
     return sum(cell in USUAL | wanted for cell in cells) > (len(cells) > 1 and "\t" not in first)
 
@@ -138,7 +138,7 @@ def _cells(sheet: Any, name: str) -> Iterator[Record]:
 
 
 def _records(utf8: bytes, name: str, first: int, strict: bool = True, **dialect: Any) -> Iterator[Record]:
-    reader, line = csv.reader(islice(contents.lines(utf8), first - 1, None), strict=strict, **dialect), first
+    reader, line = csv.reader(islice(decoding.lines(utf8), first - 1, None), strict=strict, **dialect), first
     try:
         for cells in reader:
             if len(cells) > limits.MAX_COLUMNS:

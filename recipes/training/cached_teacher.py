@@ -1,7 +1,7 @@
 """Distillation against the clock, from a teacher's cached outputs and hidden states.
 
 The teacher costs more than the student, so it reads each batch once and the student many times. Of each layer's state
-only what its ``Lens`` shows is kept, in 16 bits. The student predicts that through a linear probe, so the two need not
+only a projection is kept, in 16 bits. The student predicts that through a linear probe, so the two need not
 have the same width (Jiao et al., 2020).
 
 The student's word embeddings are not trained row by row, which would leave behind every word that the text lacks. It
@@ -30,7 +30,7 @@ MOST_STEPS = 6000  # in one call, so that a tiny model doesn't fill the time tha
 _WARM_UP = 0.05
 
 
-class Lens(NamedTuple):
+class Projection(NamedTuple):
     mean: Tensor  # (width,)
     directions: Tensor  # (width, fewer)
 
@@ -50,10 +50,15 @@ class Teacher:
     """A model and its cached lessons. It is not changed."""
 
     def __init__(
-        self, model: Any, batches: Iterator[packed.Batch], lenses: Sequence[Lens], objective: Objective, memory: float
+        self,
+        model: Any,
+        batches: Iterator[packed.Batch],
+        projections: Sequence[Projection],
+        objective: Objective,
+        memory: float,
     ) -> None:
         """``memory`` is the most bytes to cache. Beyond that, new lessons take the place of the oldest."""
-        self.encoder, self.batches, self.lenses = require_encoder(model), batches, lenses
+        self.encoder, self.batches, self.projections = require_encoder(model), batches, projections
         self.objective, self.memory, self.rng = objective, memory, np.random.default_rng(0)
         self.lessons: list[Lesson] = []
 
@@ -64,7 +69,7 @@ class Teacher:
         with packed.quick_precision():  # around the loop, so that the weights are converted once
             for batch in islice(self.batches, MOST_STEPS // 2):
                 outputs, states = packed.forward(self.encoder, batch)
-                seen = [(x - lens.mean) @ lens.directions for x, lens in zip(states, self.lenses, strict=True)]
+                seen = [(x - lens.mean) @ lens.directions for x, lens in zip(states, self.projections, strict=True)]
                 self.lessons.append(Lesson(batch, outputs, [x.bfloat16() for x in seen]))
                 held += self.lessons[-1].bytes
                 while held > self.memory and len(self.lessons) > 1:
@@ -72,7 +77,7 @@ class Teacher:
                 if time.monotonic() >= end:
                     return
 
-    def teach(self, student: Any, seconds: float, rate: float = 1) -> int:
+    def distil(self, student: Any, seconds: float, rate: float = 1) -> int:
         """Train ``student``, which is changed, and return the tokens that it read. The learning rate falls to zero."""
         encoder, table = require_encoder(student), self.encoder.words.weight.detach()
         width = encoder.words.embedding_dim

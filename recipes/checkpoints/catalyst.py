@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from recipes.checkpoints.fitting import fill
+from recipes.checkpoints.reading import read_json, read_weights
+from recipes.checkpoints.stand_in import FakeCatalyst, StandIn, experiment
 from recipes.errors import InputError, first_line, unknown
-from recipes.quantize.checkpoints.fitting import fill
-from recipes.quantize.checkpoints.reading import read_json, read_weights
-from recipes.quantize.checkpoints.stand_in import FakeCatalyst, StandIn, experiment
 
 CONFIG = Path("configs", "_config.json")
 _WAY_ROUND = "build the model yourself and pass model="

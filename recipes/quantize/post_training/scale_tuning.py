@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from recipes.quantize.compensated.layers import by_rows
-from recipes.quantize.compensated.rounder import assign, halve
+from recipes.quantize.post_training.encoder import assign, halve
+from recipes.quantize.post_training.linear import by_rows
+from recipes.tensor.attached_codes import recall
 from recipes.tensor.plan import FEWEST_ROWS
-from recipes.tensor.remembered import recall
-from recipes.training.teaching import Teacher
+from recipes.training.cached_teacher import Teacher
 
 RATE, STEP_RATE = 1e-3, 10.0  # the learning rate, and how many times faster the steps' logarithms move
 
 
-def mend(model: Any, teacher: Teacher, seconds: float, per_octave: int = 16) -> int:
-    """Train a model from ``Rounder``, which is changed, and return the tokens that it read.
+def fine_tune_scales(model: Any, teacher: Teacher, seconds: float, per_octave: int = 16) -> int:
+    """Train a model from ``GPTQQuantizer``, which is changed, and return the tokens that it read.
 
     The steps end on a scale with ``per_octave`` of them to each doubling, so that each takes few bits.
     """

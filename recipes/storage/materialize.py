@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from recipes.errors import InputError, first_line
 from recipes.models import Embedder
 from recipes.storage.contents import Stored
-from recipes.storage.forms import dtype_name
-from recipes.storage.slots import Slot, find_slots
+from recipes.storage.entries import dtype_name
+from recipes.storage.state_dict import Slot, find_slots
 from recipes.tensor import LowRank, QuantizedTensor
+from recipes.tensor.attached_codes import recall_any, remember
 from recipes.tensor.dynamic import int8_linear, int8_state
-from recipes.tensor.remembered import recall_any, remember
 
 _FIX = "Pass a model like the saved one as into=."
 

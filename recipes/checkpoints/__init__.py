@@ -1,8 +1,8 @@
 """From a training run's checkpoint to a dynamically quantized model, and to a file of plain tensors."""
 
-from recipes.quantize.checkpoints.finding import find_checkpoint, weight_files
-from recipes.quantize.checkpoints.pipeline import quantize_model_from_checkpoint
-from recipes.quantize.checkpoints.stored import destination, load_quantized_model, save_quantized_model
+from recipes.checkpoints.finding import find_checkpoint, weight_files
+from recipes.checkpoints.pipeline import quantize_model_from_checkpoint
+from recipes.checkpoints.stored import destination, load_quantized_model, save_quantized_model
 
 __all__ = [
     "destination",

@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from recipes.quantize.compensated.gptq import round_both_ways
+from recipes.quantize.gptq import round_both_ways
 from recipes.tensor import QuantizedTensor
-from recipes.training.gradients import Moments, damped
+from recipes.training.calibration import Moments, damped
 
 INPUT_DAMPING, OUTPUT_DAMPING = 0.03, 0.1
 UNSEEN = 0.25  # more damping, for each dimension that there is to a token

@@ -39,7 +39,7 @@ def for_judging(
 def divide(
     original: Predictor, pool: datasets.Dataset, count: int, seed: int
 ) -> tuple[datasets.Dataset, list[np.ndarray]]:
-    """At most ``count`` tuning rows, and the tokens of the other texts, as ``Corpus`` takes them."""
+    """At most ``count`` tuning rows, and the tokens of the other texts, as ``DataAugmentation`` takes them."""
     task, texts = original.task, pool.select_columns("text")[:]["text"]
     if task.by_query:
         tuning = task.sample(pool, count, seed)

@@ -14,22 +14,22 @@ from torch import Tensor, nn
 from recipes.errors import require_positive
 from recipes.models import Embedder, find_encoder
 from recipes.models.shapes import require_encoder
-from recipes.quantize.compensated.gptq import LARGEST_CODE, usable_steps
-from recipes.quantize.compensated.layers import Layer, by_rows
-from recipes.quantize.compensated.tables import Table
+from recipes.quantize.gptq import LARGEST_CODE, usable_steps
+from recipes.quantize.post_training.embeddings import Table
+from recipes.quantize.post_training.linear import Layer, by_rows
 from recipes.tensor import LowRank, QuantizedTensor, weight_layers
+from recipes.tensor.attached_codes import remember
 from recipes.tensor.plan import FEWEST_ROWS
-from recipes.tensor.remembered import remember
 from recipes.training import packed
-from recipes.training.gradients import Moments, nudged_gradients
+from recipes.training.calibration import Moments, nudged_gradients
 from recipes.training.objective import Objective
 
 TABLE_LEVEL = 0.6  # a direction that a table drops is lost for every token alike, which costs more than noise does
 
 
-class Rounder:
+class GPTQQuantizer:
     def __init__(self, model: Any, batches: Iterable[packed.Batch], texts: Sequence[np.ndarray], seed: int = 0) -> None:
-        """``batches`` get a forward and a backward pass. ``texts``, as ``Corpus`` takes them, give the tokens' counts.
+        """``batches`` get a forward and a backward pass. ``texts`` give the tokens' counts.
 
         The model is not changed.
         """
@@ -65,7 +65,7 @@ class Rounder:
 
 
 @torch.no_grad()
-def round_plainly(model: Any, coarseness: float) -> Any:
+def round_to_nearest(model: Any, coarseness: float) -> Any:
     """A copy of any model, with each weight at the nearest step of ``coarseness`` standard deviations of its tensor."""
     require_positive(coarseness=coarseness)
     model, rounded = _copy(model), {}

@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 from recipes import files
+from recipes.checkpoints.finding import short_name
+from recipes.checkpoints.fitting import float_copy, misfits
+from recipes.checkpoints.reading import FORMAT_KEY
 from recipes.errors import InputError, first_line
-from recipes.quantize.checkpoints.finding import short_name
-from recipes.quantize.checkpoints.fitting import float_copy, misfits
-from recipes.quantize.checkpoints.reading import FORMAT_KEY
-from recipes.tensor.remembered import attached
-from recipes.tensor.swapped import PlainState, check_settings, engines, plain_state, restore_state
+from recipes.tensor.attached_codes import attached
+from recipes.tensor.dynamic_state import PlainState, check_settings, engines, plain_state, restore_state
 
 FORMAT = 1
 Place: TypeAlias = str | os.PathLike[str] | None

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from recipes.models.shapes import Shape
-from recipes.prune.structured.latency import Latency
-from recipes.prune.structured.ranking import Ranking
+from recipes.prune.encoder.latency import Latency
+from recipes.prune.encoder.ranking import Ranking
 
 _SLOTS = 2000  # that the budget is cut into
 

@@ -9,11 +9,11 @@ import torch
 import transformers
 from torch import nn
 
+from recipes.checkpoints.finding import weight_files
+from recipes.checkpoints.fitting import describe_faults, refuse_learned
+from recipes.checkpoints.reading import read_file, read_json
 from recipes.errors import InputError, first_line
 from recipes.models.checkpoint import TRANSFORMERS_5, quiet_transformers
-from recipes.quantize.checkpoints.finding import weight_files
-from recipes.quantize.checkpoints.fitting import describe_faults, refuse_learned
-from recipes.quantize.checkpoints.reading import read_file, read_json
 
 
 def load_pretrained(folder: Path, trust_code: bool, like: Any = None) -> nn.Module:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipes.storage import csr, entropy
+from recipes.storage import csr, entropy_coding
 from recipes.storage.container import SMALL, Packed, pack
 from recipes.tensor import LowRank, QuantizedTensor
 
-CODECS = {"entropy": entropy, "csr": csr}
+CODECS = {"entropy": entropy_coding, "csr": csr}
 OPTIONAL = ("grids", "offset")  # parts of a quantized tensor that its entry announces, so that older readers refuse it
 FACTORS = ("basis", "centre")  # of a tensor whose entry has a rank
 _OF_FORMS = ("values", "data", "indices", "indptr", "levels", "blocks", "counts", "words")

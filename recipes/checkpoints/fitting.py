@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from recipes.errors import InputError, first_line
-from recipes.storage.slots import Slot, find_slots, listed
-from recipes.tensor.remembered import attached
+from recipes.storage.state_dict import Slot, find_slots, listed
+from recipes.tensor.attached_codes import attached
 
 _WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to a name
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from recipes.quantize.compensated.gptq import DEAD_ZONE, LARGEST_CODE, gptq, usable_steps
-from recipes.quantize.compensated.layers import by_rows
+from recipes.quantize.gptq import DEAD_ZONE, LARGEST_CODE, gptq, usable_steps
+from recipes.quantize.post_training.linear import by_rows
 from recipes.tensor import LowRank
-from recipes.training.gradients import damped
+from recipes.training.calibration import damped
 
 UNSEEN = 0.25  # of the mean count, added to each: a token that the text lacks will come in other text
 FLATTENING = 0.75  # the power of the count: a frequent token matters less each time

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from recipes.checkpoints.reading import read_file, read_json
 from recipes.errors import InputError, unknown
-from recipes.quantize.checkpoints.reading import read_file, read_json
 
 SUFFIXES = (".pth", ".ckpt", ".pt", ".bin", ".safetensors", ".pth.tar")
 

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from recipes.models.shapes import require_encoder
-from recipes.prune.structured.moments import Survey, damped
+from recipes.prune.encoder.moments import CalibrationStatistics, damped
 from recipes.training.packed import sublayers
 
 UNIT_STEP = 16  # int8 kernels work on 16 columns at a time, so a part of 16 costs as much as the whole
@@ -57,7 +57,7 @@ def rank(weight: Tensor, covariance: Tensor, count: int) -> Ranking:
     return Ranking(torch.cat([left, *gone]), losses)
 
 
-def rank_sublayers(model: Any, found: Survey) -> list[Ranking]:
+def rank_sublayers(model: Any, found: CalibrationStatistics) -> list[Ranking]:
     """For attention and feed-forward in turn."""
     rankings = []
     for sublayer, moments in zip(sublayers(require_encoder(model)), found.written, strict=True):

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from recipes.checkpoints import catalyst
+from recipes.checkpoints.finding import find_checkpoint, weight_files
+from recipes.checkpoints.fitting import fill, float_copy
+from recipes.checkpoints.reading import read_weights
+from recipes.checkpoints.trainer import load_pretrained
 from recipes.errors import InputError
-from recipes.quantize.checkpoints import catalyst
-from recipes.quantize.checkpoints.finding import find_checkpoint, weight_files
-from recipes.quantize.checkpoints.fitting import fill, float_copy
-from recipes.quantize.checkpoints.reading import read_weights
-from recipes.quantize.checkpoints.trainer import load_pretrained
-from recipes.tensor.remembered import attached
-from recipes.tensor.swapped import check_settings, quantize_layers
+from recipes.tensor.attached_codes import attached
+from recipes.tensor.dynamic_state import check_settings, quantize_layers
 
 
 def quantize_model_from_checkpoint(

@@ -19,7 +19,7 @@ from recipes.tensor import weight_layers
 SMOOTHING = "smoothing"
 
 
-def note_scales(model: Any, scales: Mapping[str, Tensor]) -> None:
+def store_scales(model: Any, scales: Mapping[str, Tensor]) -> None:
     """Put these ``input_scales`` in the config, each to the nearest power of two. The model is changed."""
     letters = {name: (each.log2().round() + ord("k")).clamp(ord("a"), ord("z")) for name, each in scales.items()}
     noted = {name: bytes(each.int().tolist()).decode() for name, each in letters.items()}

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from recipes.models.shapes import require_encoder
 from recipes.training import packed
-from recipes.training.gradients import Moments, damped, nudged_gradients
+from recipes.training.calibration import Moments, damped, nudged_gradients
 from recipes.training.objective import Objective
 
-__all__ = ["Moments", "Survey", "damped", "survey"]
+__all__ = ["CalibrationStatistics", "Moments", "collect_statistics", "damped"]
 
 
 @dataclass(frozen=True)
-class Survey:
+class CalibrationStatistics:
     batches: Sequence[packed.Batch]
     written: list[Moments]  # for each sublayer: its activations, and the gradient at what it writes
     states: list[Moments]  # the embeddings' output and each layer's, and the gradient there
@@ -31,11 +31,11 @@ class Survey:
     outputs: list[Tensor] = field(default_factory=list)
 
 
-def survey(model: Any, batches: Sequence[packed.Batch], seed: int = 0) -> Survey:
+def collect_statistics(model: Any, batches: Sequence[packed.Batch], seed: int = 0) -> CalibrationStatistics:
     """One forward and one backward pass a batch. The model is not changed."""
     encoder, objective, generator = require_encoder(model), Objective.of(model), torch.Generator().manual_seed(seed)
     width, sublayers = encoder.words.embedding_dim, packed.sublayers(encoder)
-    found = Survey(
+    found = CalibrationStatistics(
         batches,
         [Moments(sublayer.writer.in_features, width) for sublayer in sublayers],
         [Moments(width, width) for _ in range(len(encoder.blocks) + 1)],

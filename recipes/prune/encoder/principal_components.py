@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from recipes.prune.structured.moments import Survey, damped
-from recipes.training.teaching import Lens
+from recipes.prune.encoder.moments import CalibrationStatistics, damped
+from recipes.training.cached_teacher import Projection
 
 LENS_WIDTH = 128
 NARROW_DAMPING = 0.3
@@ -25,7 +25,7 @@ def leading(covariance: Tensor, curvature: Tensor) -> tuple[Tensor, Tensor]:
     return values.flip(0).clamp(min=0), root @ vectors.flip(1)
 
 
-def shared_directions(found: Survey) -> tuple[Tensor, Tensor]:
+def shared_directions(found: CalibrationStatistics) -> tuple[Tensor, Tensor]:
     """``leading`` for all the layers at once, since the residual connections carry one space through them."""
     covariance, curvature = (
         torch.stack([matrix / matrix.trace().clamp(min=1e-30) for matrix in matrices]).mean(0)
@@ -34,7 +34,7 @@ def shared_directions(found: Survey) -> tuple[Tensor, Tensor]:
     return leading(covariance, damped(curvature, NARROW_DAMPING))
 
 
-def lenses(found: Survey) -> list[Lens]:
+def projections(found: CalibrationStatistics) -> list[Projection]:
     """For each layer, the part of its output that a student is taught, scaled to a mean variance of 1.
 
     Each direction's variance is the root of its share of the loss. At its full share, the last layers of a classifier
@@ -46,5 +46,5 @@ def lenses(found: Survey) -> list[Lens]:
         values = (values[:LENS_WIDTH] + 1e-6 * values[0]).clamp(min=1e-30)
         spread = (values / values[0]) ** LENS_POWER
         scales = spread / spread.square().mean().sqrt() / values.sqrt()
-        made.append(Lens(state.mean(), directions[:, :LENS_WIDTH] * scales))
+        made.append(Projection(state.mean(), directions[:, :LENS_WIDTH] * scales))
     return made

@@ -24,7 +24,7 @@ _NEIGHBOURS, _MOST_CANDIDATES = 24, 50_000
 _SORTED_TOGETHER = 4  # batches; more would save a little padding, and make each batch less varied
 
 
-class Corpus:
+class DataAugmentation:
     def __init__(self, texts: Sequence[np.ndarray], encoder: Encoder, special: Collection[int], seed: int = 0) -> None:
         """Each text is (2, length): its token ids and their segments. ``special`` tokens are never changed."""
         self.texts, self.encoder, self.rng = texts, encoder, np.random.default_rng(seed)

@@ -21,9 +21,9 @@ from torch.nn import functional
 
 from recipes.models import Encoder
 from recipes.models.shapes import Shape, blank, require_encoder
-from recipes.prune.structured.directions import shared_directions
-from recipes.prune.structured.moments import Survey, damped
-from recipes.prune.structured.ranking import Ranking, columns
+from recipes.prune.encoder.moments import CalibrationStatistics, damped
+from recipes.prune.encoder.principal_components import shared_directions
+from recipes.prune.encoder.ranking import Ranking, columns
 from recipes.training import packed
 
 _RIDGE = 0.02
@@ -44,7 +44,7 @@ def least_squares(x: Tensor, y: Tensor, weights: Tensor, prior: Tensor) -> tuple
 class _Narrowing:
     """The map from the old state to the new. It is the identity if the width stays."""
 
-    def __init__(self, found: Survey, old: int, new: int) -> None:
+    def __init__(self, found: CalibrationStatistics, old: int, new: int) -> None:
         self.active, self.matrix, self.direction = new < old, torch.eye(old), torch.zeros(new)
         if self.active:
             # LayerNorm removes the direction of all ones, and the ballast takes another. Turning the rest at random
@@ -72,7 +72,7 @@ class _Narrowing:
 
 
 @torch.no_grad()
-def refit(model: Any, found: Survey, rankings: Sequence[Ranking], shape: Shape) -> Any:
+def refit(model: Any, found: CalibrationStatistics, rankings: Sequence[Ranking], shape: Shape) -> Any:
     """A new model of this shape, which is nowhere larger than that of ``model``. ``model`` is not changed."""
     smaller = blank(model, shape)
     old, new, batches = require_encoder(model), require_encoder(smaller), found.batches

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recipes.data import contents
+from recipes.data import decoding
 from recipes.data.table import Table, counted, filled_cells, is_text
 from recipes.errors import InputError
 
@@ -35,7 +35,7 @@ def mixed_line_ends(table: Table, utf8: bytes) -> Iterator[str]:
     """Where other rows end in a line feed, a bare carriage return may belong to a text."""
     if re.search(rb"\r(?!\r?\n)", utf8):
         starts = set(table.numbers)
-        ends = {line: text[-1] for line, text in enumerate(contents.lines(utf8), 1) if line + 1 in starts}
+        ends = {line: text[-1] for line, text in enumerate(decoding.lines(utf8), 1) if line + 1 in starts}
         bare = [line for line, end in ends.items() if end == "\r"]
         if bare and (len(bare) < len(ends) or utf8.endswith(b"\n")):
             yield (
