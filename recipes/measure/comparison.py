@@ -33,11 +33,13 @@ def compare(
     timing_seconds: float = 30,
     outputs: Mapping[str, np.ndarray] | None = None,
     show_changed: int = 0,
+    expect_faster: bool = True,
 ) -> Report:
     """Score and time each variant. The first is the original, and ``max_drop`` asks for a verdict on the last.
 
     Quality and latency are measured at ``batch_size``, and throughput on batches of at least 32 rows of like length.
     ``outputs`` holds any outputs that are known already. ``show_changed`` lists that many rows that the last changes.
+    With ``expect_faster``, a verdict comes with a note if the last variant is no faster than the original.
     """
     original = next(iter(variants.values()))
     outputs = _outputs(variants, rows, batch_size, outputs)
@@ -69,6 +71,13 @@ def compare(
         reference, copies = task.reference(task.labels(rows), first), copies_of_a_row(task, rows)
         decision = decide(task, table[0], table[-1], first, reference, max_drop, copies)
     failures = [f"{name} gives {NOT_FINITE}, which is a failure whatever its score is." for name in broken]
+    notes = [*failures, *decision.notes, *notes_on(table, original, rows, first, max_drop, bool(decision.shown))]
+    if (
+        expect_faster
+        and max_drop is not None
+        and np.median(latency[table[-1].variant]) >= np.median(latency[table[0].variant])
+    ):
+        notes.append(f"On this CPU, {table[-1].variant} is not faster than {table[0].variant}.")
     return Report(
         rows=table,
         model=model,
@@ -85,7 +94,7 @@ def compare(
         shown=decision.shown,
         finite=table[-1].variant not in broken,
         rows_needed=decision.rows_needed,
-        notes=(*failures, *decision.notes, *notes_on(table, original, rows, first, max_drop, bool(decision.shown))),
+        notes=tuple(notes),
         task=original.task.name,
         **found,
     )

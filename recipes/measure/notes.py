@@ -76,7 +76,7 @@ def notes_on(
     shown: bool = False,
 ) -> list[str]:
     """``outputs`` are the original's, and ``max_drop`` is None unless there is a verdict."""
-    task, first, last = original.task, table[0], table[-1]
+    task, first = original.task, table[0]
     notes = [*data_notes(rows), *task.notes]
     if "label" not in rows.features:
         notes.append(
@@ -86,6 +86,4 @@ def notes_on(
         notes.append(doubt)
     notes += task.length_notes(rows, original.tokenizer, original.max_length)
     notes += [] if shown else too_few(task, rows, max_drop)
-    if max_drop is not None and last.latency_ms and first.latency_ms and last.latency_ms >= first.latency_ms:
-        notes.append(f"On this CPU, {last.variant} {NOT_FASTER} {first.variant}.")
     return notes
