@@ -18,7 +18,7 @@ from recipes.quantize import dynamic_int8, layer_sensitivity, smoothing_scales
 from recipes.runtime import Exporter, count_operators
 from recipes.tensor import QuantizedTensor, dynamic, quantize_affine, quantized_weights, round_weights
 
-LOUD = "bert.encoder.layer.0.output.dense.weight"
+OUTLIER_LAYER = "bert.encoder.layer.0.output.dense.weight"
 
 
 @pytest.fixture
@@ -94,9 +94,9 @@ def test_pytorchs_own_integers_are_exported_unchanged_and_cannot_saturate(path):
     model = make_model("bert")
     quantized = dynamic_int8(model)
     recipes.export_onnx(quantized, path)
-    codes = quantized_weights(quantized)[LOUD].codes.numpy()
-    assert stored(path)[f"{LOUD}.T"].dtype == np.uint8
-    np.testing.assert_array_equal(stored(path)[f"{LOUD}.T"].astype(int) - 128, codes.T)
+    codes = quantized_weights(quantized)[OUTLIER_LAYER].codes.numpy()
+    assert stored(path)[f"{OUTLIER_LAYER}.T"].dtype == np.uint8
+    np.testing.assert_array_equal(stored(path)[f"{OUTLIER_LAYER}.T"].astype(int) - 128, codes.T)
     assert relative_error(*both(model, path, make_batch(16, 17))) < 0.1
 
 
@@ -105,19 +105,19 @@ def test_zero_points_odd_groups_and_a_lone_float_layer_are_all_written(path, sin
     model = make_model("bert", num_hidden_layers=3)
     plan = replace(round_weights(model), single_texts=single_texts)
     weights = {name: quantize_affine(model.get_parameter(name), per_channel=True) for name in plan.weights}
-    grouped = quantize_affine(model.get_parameter(LOUD).view(-1, 16), per_channel=True)
-    codes = grouped.codes.view_as(model.get_parameter(LOUD))
-    weights[LOUD] = QuantizedTensor(codes, grouped.scale, grouped.zero_point, 16, 8)
+    grouped = quantize_affine(model.get_parameter(OUTLIER_LAYER).view(-1, 16), per_channel=True)
+    codes = grouped.codes.view_as(model.get_parameter(OUTLIER_LAYER))
+    weights[OUTLIER_LAYER] = QuantizedTensor(codes, grouped.scale, grouped.zero_point, 16, 8)
     Exporter(model).write(
         path, replace(plan, weights=weights).without(["bert.encoder.layer.0.attention.self.key.weight"])
     )
     assert relative_error(*both(model, path, make_batch(16, 17))) < 0.08
 
 
-def test_smoothing_mends_a_channel_that_is_1000_times_too_loud(path):
+def test_smoothquant_repairs_a_channel_that_is_1000_times_too_large(path):
     model, batch = amplify(make_model("bert", hidden_act="relu")), make_batch(16, 17)
     exporter, scales = Exporter(model), smoothing_scales(model, single_rows())
-    assert list(scales) == [LOUD]  # the other layers have nothing to gain
+    assert list(scales) == [OUTLIER_LAYER]  # the other layers have nothing to gain
     plain = relative_error(*both(model, exporter.write(path, round_weights(model)), batch))
     smoothed = relative_error(*both(model, exporter.write(path, round_weights(model, input_scales=scales)), batch))
     assert smoothed < 0.08 and plain > 0.2
@@ -138,7 +138,7 @@ def test_query_key_and_value_are_smoothed_together_and_dead_columns_are_harmless
 
 
 @pytest.mark.parametrize("head", ["TokenClassification", "QuestionAnswering", ""])
-def test_the_loud_layer_ranks_first_under_every_head(head, tokenizer):
+def test_the_layer_with_an_outlier_ranks_first_under_every_head(head, tokenizer):
     model = make_model("bert", head or "TokenClassification", hidden_act="relu")
     amplify(model)
     model = model if head else recipes.models.load_checkpoint(model.bert, tokenizer, task="embedding").model
@@ -217,7 +217,7 @@ def test_the_graph_for_single_texts_is_exact_in_float_and_fused_in_int8(path, ki
 
 
 @pytest.mark.parametrize("factor", [1000, 0.001])
-def test_a_loud_key_channel_does_not_harm_the_graph_for_single_texts(path, factor):
+def test_an_outlier_key_channel_does_not_harm_the_graph_for_single_texts(path, factor):
     model = make_model("bert")
     attention = model.bert.encoder.layer[-1].attention.self
     with torch.no_grad():

@@ -151,7 +151,7 @@ class Flipped(BaseQuantizer):
         return quantized.dequantize().flip(0)
 
 
-def test_a_method_with_an_uneven_grid_is_restored_without_its_class():
+def test_a_non_uniform_method_is_restored_without_its_class():
     model, other = network(), network(1).eval()
     quantizer = Cubes(model)
     expected = train(model, quantizer)(X)
@@ -205,7 +205,7 @@ def test_save_and_load_keep_the_codes_and_leave_the_quantizer_attached(attach, d
     assert sum(row.bytes for row in recipes.storage.describe(path)) < 1.4 * 2**20 * quantizer.true_model_size()
 
 
-def test_files_of_format_1_with_several_grids_have_the_values_that_they_had():
+def test_files_of_format_1_with_several_bit_widths_have_the_values_that_they_had():
     expected = [[-1, -1, 2, 2], [-1, 0, 1, 2], [-1, -0.2, 0.4, 1.4]]  # 1, 2 and 4 bits
     layer = nn.Linear(4, 3, bias=False)
     assert torch.allclose(recipes.load(FIXTURES / "model-format-1-grids.h5", layer).weight, torch.tensor(expected))

@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from recipes import InputError
 from recipes.quantize import LSQ, BaseQuantizer, DiffQuantizer, UniformQuantizer
-from recipes.quantize.quantizers.diffq import add_noise
-from recipes.quantize.quantizers.lsq import best_step, lsq_round
-from recipes.tensor import quantize_symmetric, quantized_weights
+from recipes.quantize.diffq import add_noise, quantize
+from recipes.quantize.lsq import fake_quantize, least_error_step
+from recipes.tensor import quantize_min_max, quantize_symmetric, quantized_weights
 
 MB = 2**20
 KINDS = {
@@ -256,7 +256,7 @@ def test_zlib_shrinks_a_pruned_model_whatever_the_number_of_workers():
 
 def test_lsq_has_the_gradients_of_the_paper():
     weight, step = torch.tensor([-9.0, 0.6, 2.4, 9.0], requires_grad=True), torch.full((4,), 2.0, requires_grad=True)
-    rounded = lsq_round(weight, step, 3)
+    rounded = fake_quantize(weight, step, 3)
     rounded.sum().backward()
     assert rounded.tolist() == [-8, 0, 2, 6] and weight.grad.tolist() == [0, 1, 1, 0]
     assert step.grad.tolist() == pytest.approx([-4, -0.3, -0.2, 3])
@@ -273,6 +273,11 @@ def test_noise_is_in_proportion_to_each_group_s_step(noise, spread):
     weight = torch.linspace(-1, 2, 30_000)
     error = add_noise(weight, torch.tensor([2.0, 4.0]), 20_000, noise) - weight
     assert [float(part.std()) for part in error.split(20_000)] == pytest.approx([spread, spread / 5], rel=0.03)
+
+
+def test_diffq_ends_with_min_max_quantization_at_each_group_s_bits():
+    bits = (torch.arange(147) % 16 + 1).to(torch.uint8)  # the last group is short
+    same(quantize(X, bits, 7)[1], quantize_min_max(X, bits, 7).dequantize())
 
 
 @pytest.mark.parametrize("param", ["bits", "noise"])
@@ -376,7 +381,7 @@ def test_lsq_at_8_bits_starts_near_the_floats_and_lets_weights_grow(zeros):
 @pytest.mark.parametrize("bits", [1, 2, 3, 4])
 def test_lsq_starts_from_the_least_error_at_low_widths(bits):
     layer = nn.Linear(64, 64)
-    same(LSQ(layer, bits).learned("weight").data, best_step(layer.weight.data, bits).log())
+    same(LSQ(layer, bits).learned("weight").data, least_error_step(layer.weight.data, bits).log())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])

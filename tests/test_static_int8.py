@@ -1,4 +1,4 @@
-"""Fixed activation grids: how they are chosen and written. Training with them is tested in tests/inc."""
+"""Static activation ranges: how they are chosen and written. Training with them is tested in tests/inc."""
 
 from dataclasses import replace
 

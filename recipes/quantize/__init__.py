@@ -1,4 +1,4 @@
-"""Quantization methods."""
+"""Quantization methods. Each of smoothquant.py, gptq.py, lsq.py and diffq.py can be copied out and used alone."""
 
 from recipes.quantize.int8 import dynamic_int8
 from recipes.quantize.quantizers import (

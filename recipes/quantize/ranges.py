@@ -1,9 +1,9 @@
-"""Choose an activation's range by what its errors do to the model's outputs.
+"""Calibration for static quantization: choose an activation's range by what its errors do to the model's outputs.
 
-A grid from ``low`` to ``high`` rounds the values inside it and clips the rest. An error ``e`` in a value whose gradient
-is ``g`` moves the output by about ``g * e``, so with ``step = (high - low) / 255`` the grid costs
+Quantizing to the range from ``low`` to ``high`` rounds the values inside it and clips the rest. An error ``e`` in a
+value whose gradient is ``g`` moves the output by about ``g * e``, so with ``step = (high - low) / 255`` the cost is
 
-    sum over the values inside of g^2 step^2 / 12  +  CLIPPING * sum over the others of g^2 (distance to the grid)^2
+    sum over the values inside of g^2 step^2 / 12  +  CLIPPING * sum over the others of g^2 (distance to the range)^2
 
 Both sums can be read from a histogram of the values, weighted by ``g^2``. Padding has no gradient and counts for
 nothing, and so, nearly, do the huge values at punctuation that LayerNorm is about to divide away.
@@ -38,7 +38,7 @@ class Histogram:
         self.weights += torch.bincount(bins + _BINS * (values >= 0), weights.double(), 2 * _BINS).view(2, _BINS)
 
     def costs(self, levels: int = 256) -> Tensor:
-        """At [i, j], the cost of the grid from ``-sizes[i]`` to ``sizes[j]``."""
+        """At [i, j], the cost of the range from ``-sizes[i]`` to ``sizes[j]``."""
         beyond = (self.sizes - self.sizes[:, None]).clamp(min=0)  # [edge, bin]
         below, above = CLIPPING * self.weights @ beyond.square().T
         step = (self.sizes[:, None] + self.sizes) / (levels - 1)

@@ -1,4 +1,4 @@
-"""Rank layers by how far rounding each one alone moves the model's outputs.
+"""Sensitivity analysis for mixed precision: how far quantizing each layer alone moves the model's outputs.
 
 Trying them one at a time would take a pass over the data for each. To first order, an error e in a layer's output
 moves a logit by ``sum(e * gradient of the logit at that output)``, so one forward and one backward pass give all.
@@ -7,6 +7,7 @@ moves a logit by ``sum(e * gradient of the logit at that output)``, so one forwa
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,8 +16,7 @@ from torch.nn import functional
 
 from recipes.models.embedder import OUTPUT
 from recipes.models.heads import is_multi_label
-from recipes.quantize.observing import observing
-from recipes.tensor import Int8Plan, quantize_affine, quantize_symmetric
+from recipes.tensor import Int8Plan, quantize_affine, quantize_symmetric, weight_layers
 
 
 def layer_sensitivity(model: Any, plan: Int8Plan, batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
@@ -25,32 +25,34 @@ def layer_sensitivity(model: Any, plan: Int8Plan, batches: Iterable[Mapping[str,
     ``batches`` are model inputs of one unpadded row each. The model is not changed.
     """
     rounded = {name: weight.dequantize() for name, weight in plan.weights.items()}
+    names = {layer: name for layer, name in weight_layers(model).items() if name in rounded}
     squares, count = dict.fromkeys(rounded, 0.0), 0
     seen: list[tuple[str, Tensor, Tensor]] = []
 
-    def watch(name: str, layer: nn.Module, x: Tensor, y: Tensor) -> Tensor | None:
-        if name not in rounded:
-            return None
+    def record(layer: nn.Module, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
+        name, x = names[layer], inputs[0]
         with torch.no_grad():
             error = _int8_output(layer, x, rounded[name], plan.input_scales.get(name), plan.batch_invariant) - y
-        nudge = torch.zeros_like(y, requires_grad=True)  # its gradient is the output's, even in a frozen model
-        seen.append((name, nudge, error))
-        return y + nudge
+        zeros = torch.zeros_like(y, requires_grad=True)  # its gradient is the output's, even in a frozen model
+        seen.append((name, zeros, error))
+        return y + zeros
 
-    with observing(model, watch), torch.enable_grad():
+    with ExitStack() as hooks, torch.enable_grad():
+        for layer in names:
+            hooks.enter_context(layer.register_forward_hook(record))
         for batch in batches:
             seen.clear()
             outputs = model(**{name: torch.as_tensor(ids) for name, ids in batch.items()}, return_dict=True)
-            lead = _decisive(outputs, is_multi_label(model.config), seed=count)
-            gradients = torch.autograd.grad(lead, [nudge for _, nudge, _ in seen], materialize_grads=True)
+            margin = _margin(outputs, is_multi_label(model.config), seed=count)
+            gradients = torch.autograd.grad(margin, [zeros for _, zeros, _ in seen], materialize_grads=True)
             for (name, _, error), gradient in zip(seen, gradients, strict=True):
                 squares[name] += float((gradient * error).sum()) ** 2
             count += 1
     return {name: (squares[name] / count) ** 0.5 for name in sorted(squares, key=lambda name: -squares[name])}
 
 
-def _decisive(outputs: Mapping[str, Tensor], independent: bool, seed: int) -> Tensor:
-    """The lead of the top logit in each choice, or else each output itself, summed with random signs.
+def _margin(outputs: Mapping[str, Tensor], independent: bool, seed: int) -> Tensor:
+    """The top logit's margin over the second in each choice, or else each output itself, summed with random signs.
 
     The signs make the mean square of the sum's shift that of all its parts (Hutchinson, 1989).
     """
@@ -60,10 +62,10 @@ def _decisive(outputs: Mapping[str, Tensor], independent: bool, seed: int) -> Te
     return (parts * torch.randn(parts.shape, generator=torch.Generator().manual_seed(seed)).sign()).sum()
 
 
-def _int8_output(layer: Any, x: Tensor, weight: Tensor, input_scales: Tensor | None, by_token: bool) -> Tensor:
-    """What the ONNX graph computes for this layer, imitated in float."""
+def _int8_output(layer: Any, x: Tensor, weight: Tensor, input_scales: Tensor | None, per_token: bool) -> Tensor:
+    """What the ONNX graph computes for this layer, simulated in float."""
     if isinstance(layer, nn.Embedding):
         return functional.embedding(x, weight)
     rows = (x if input_scales is None else x / input_scales).reshape(-1, x.shape[-1])
-    codes = quantize_symmetric(rows, per_channel=True) if by_token else quantize_affine(rows)
+    codes = quantize_symmetric(rows, per_channel=True) if per_token else quantize_affine(rows)
     return functional.linear(codes.dequantize().view(x.shape), weight, layer.bias)

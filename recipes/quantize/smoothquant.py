@@ -1,75 +1,93 @@
-"""Move outliers from activations into weights (Xiao et al., 2023, SmoothQuant).
+"""SmoothQuant: move outliers from the activations into the weights, so that both can be quantized to int8.
 
-A few input channels of an encoder's layers reach 20 to 50 times the size of the rest. They set the activation scale,
-and leave the rest a handful of the 256 levels. For any positive s, ``x @ W.T == (x / s) @ (W * s).T``, so a loud
-channel can be turned down in x and up in W, where each output has its own scale and more room.
+Xiao, Lin, Seznec, Wu, Demouth and Han, 2023, "SmoothQuant: Accurate and Efficient Post-Training Quantization for Large
+Language Models".
 
-With ``peak`` a channel's largest magnitude and ``norm`` that of its column of W, its effect on the output is
-``peak * norm``, and ``s = max(effect, median effect) ** STRENGTH / norm``.
+A few input channels of an encoder's layers reach 20 to 50 times the size of the rest. They set the per-tensor scale of
+the activations, and leave the rest a handful of the 256 levels. For any positive s, one for each channel,
 
-Departures from the paper: columns are measured by their L2 norm, not their maximum; channels quieter than the median
-are not turned up, since text that we haven't seen may wake them; and dividing costs a pass over the activations (a
-post-norm residual needs the undivided x, so it can't be folded away), so only layers that gain enough are smoothed.
+    x @ W.T == (x / s) @ (W * s).T
+
+so quantize ``x / s`` and ``W * s`` instead. W has per-channel scales, and more room. With ``peak`` a channel's largest
+magnitude on a calibration set, and ``norm`` that of its column of W, its effect on the output is ``peak * norm``, and
+
+    s = max(effect, median effect) ** ALPHA / norm
+
+Departures from the paper, whose s is ``peak ** ALPHA / max|column| ** (1 - ALPHA)``: columns are measured by their L2
+norm. Channels under the median are not scaled up, since they may be larger on unseen text. And only layers that gain
+enough are smoothed, since dividing costs a pass over the activations: a post-norm residual needs the undivided x, so s
+can't be folded into the layer before.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from recipes.quantize.observing import observing
-from recipes.tensor import weight_layers
-
-STRENGTH = 0.75  # 0 leaves an outlier in the activations, and 1 moves all of it to the weights
-LEAST_GAIN = 3.0  # how many times smaller a layer's rounding noise must become
+ALPHA = 0.75  # the migration strength: 0 leaves an outlier in the activations, and 1 moves all of it to the weights
+LEAST_GAIN = 3.0  # how many times smaller a layer's quantization noise must become, to be worth the division
 
 
-def smooth(peak: Tensor, weight: Tensor) -> Tensor | None:
-    """The divisor for each input channel of an (outputs, inputs) matrix, or None if it would gain too little."""
+def channel_peaks(model: nn.Module, batches: Iterable[Mapping[str, Any]]) -> dict[tuple[str, ...], Tensor]:
+    """The largest magnitude of each input channel, while ``model(**batch)`` runs on each batch.
+
+    A key is the names of the weights of the linear layers that read the same tensor, such as query, key and value.
+    """
+    names = _weight_names(model, nn.Linear)
+    peaks: dict[str, Tensor] = {}
+    first_readers: dict[str, str] = {}  # for each layer, the first of those that read its input
+    latest_input, first_reader = None, ""
+
+    def record(layer: nn.Module, inputs: tuple[Tensor, ...], _: Tensor) -> None:
+        nonlocal latest_input, first_reader
+        if (x := inputs[0]) is not latest_input:
+            latest_input, first_reader = x, names[layer]
+        first = first_readers.setdefault(names[layer], first_reader)
+        peak = x.abs().reshape(-1, x.shape[-1]).amax(0)
+        peaks[first] = torch.maximum(peaks.get(first, peak), peak)
+
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in names:
+            hooks.enter_context(layer.register_forward_hook(record))
+        for batch in batches:
+            model(**{name: torch.as_tensor(value) for name, value in batch.items()})
+    return {tuple(n for n in first_readers if first_readers[n] == first): peak for first, peak in peaks.items()}
+
+
+def layer_scales(peak: Tensor, weight: Tensor) -> Tensor | None:
+    """s for an (outputs, inputs) matrix, or None if the layer would gain too little."""
     norm = weight.norm(dim=0)
     effect = peak * norm
     if not (effect > 0).any():
         return None
     norm = norm.clamp(min=norm.max() * 1e-8)  # a pruned column is all zeros
-    scales = effect.clamp(min=effect[effect > 0].median()) ** STRENGTH / norm
+    scales = effect.clamp(min=effect[effect > 0].median()) ** ALPHA / norm
     scales = scales / scales.median()
-    # Rounding noise in the output is about the input's range times the matrix's norm.
+    # Quantization noise in the output is about the input's range times the matrix's norm.
     gain = peak.max() * weight.norm() / ((peak / scales).max() * (weight * scales).norm())
     return scales if gain >= LEAST_GAIN else None
 
 
-def channel_peaks(model: Any, batches: Iterable[Mapping[str, Any]]) -> dict[tuple[str, ...], Tensor]:
-    """The largest magnitude of each input channel, for each group of linear layers that read the same tensor."""
-    peaks: dict[str, Tensor] = {}
-    leaders: dict[str, str] = {}
-    latest: list[Any] = [None, ""]  # the last input seen, and the first layer that read it
+def smoothing_scales(model: nn.Module, batches: Iterable[Mapping[str, Any]]) -> dict[str, Tensor]:
+    """s for each linear layer that gains from it, by the name of its weight. The model is not changed.
 
-    def watch(name: str, layer: nn.Module, x: Tensor, _: Tensor) -> None:
-        if isinstance(layer, nn.Linear) and layer.weight.numel():
-            if x is not latest[0]:
-                latest[:] = x, name
-            leader = leaders.setdefault(name, latest[1])
-            peak = x.abs().reshape(-1, x.shape[-1]).amax(0)
-            peaks[leader] = torch.maximum(peaks.get(leader, peak), peak)
-
-    with observing(model, watch), torch.no_grad():
-        for batch in batches:
-            model(**{name: torch.as_tensor(ids) for name, ids in batch.items()})
-    return {tuple(name for name in leaders if leaders[name] == leader): peak for leader, peak in peaks.items()}
-
-
-def smoothing_scales(model: Any, batches: Iterable[Mapping[str, Any]]) -> dict[str, Tensor]:
-    """``input_scales`` for ``round_weights``, from batches of model inputs. The model is not changed.
-
-    Layers that read the same tensor, such as query, key and value, get the same scales and so still share a product.
+    Layers that read the same tensor get the same s, so that they can still be fused into one product.
     """
-    tables = {name for layer, name in weight_layers(model).items() if isinstance(layer, nn.Embedding)}
+    embeddings = set(_weight_names(model, nn.Embedding).values())
     scales: dict[str, Tensor] = {}
     for names, peak in channel_peaks(model, batches).items():
-        found = smooth(peak, torch.cat([model.get_parameter(name).detach() for name in names]))
-        if found is not None and tables.isdisjoint(names):  # a tied table must keep its values
+        found = layer_scales(peak, torch.cat([model.get_parameter(name).detach() for name in names]))
+        if found is not None and embeddings.isdisjoint(names):  # a tied embedding table must keep its values
             scales |= dict.fromkeys(names, found)
     return scales
+
+
+def _weight_names(model: nn.Module, kind: type[nn.Module]) -> dict[nn.Module, str]:
+    """Each layer that computes as ``kind`` does and is not empty, with its weight's name. A tied weight has one."""
+    names = {id(parameter): name for name, parameter in model.named_parameters() if parameter.numel()}
+    layers = [module for module in model.modules() if type(module).forward is kind.forward]
+    return {layer: names[id(layer.weight)] for layer in layers if id(layer.weight) in names}

@@ -111,7 +111,7 @@ def test_every_glue_task_runs_and_opens_no_connection(name, glue, tokenizer, tmp
     assert not attempts and [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-# With INC's own grids and no VNNI, RoBERTa's head can overflow in PyTorch: its tanh writes 8 bits, and INC counts on 7.
+# With INC's own ranges and no VNNI, RoBERTa's head can overflow in PyTorch: its tanh writes 8 bits, and INC expects 7.
 @pytest.mark.parametrize(
     ("kind", "ranges"),
     [("distilbert", []), *((kind, [inc.TaskRanges()]) for kind in ("bert", "distilbert", "roberta"))],
@@ -183,12 +183,14 @@ def test_padding_does_not_count_in_the_ranges(tokenizer, sample, tmp_path):
 
 
 def test_without_vnni_the_activations_keep_all_eight_bits(out, trained, tmp_path, monkeypatch):
-    grids = []
+    ranges = []
     for halved in (False, True):
         monkeypatch.setattr("neural_compressor.adaptor.pytorch.REDUCE_RANGE", halved)
         recipes.train_quantized(trained, "sample", tmp_path / str(halved), eval_rows=8, **QUICK)
-        grids.append(inc.read(INCModelForSequenceClassification.from_pretrained(tmp_path / str(halved)))[1].activations)
-    assert grids[0] == grids[1]
+        ranges.append(
+            inc.read(INCModelForSequenceClassification.from_pretrained(tmp_path / str(halved)))[1].activations
+        )
+    assert ranges[0] == ranges[1]
 
 
 def test_texts_without_labels_will_do_and_the_given_model_is_unchanged(model, tokenizer, sample, tmp_path):

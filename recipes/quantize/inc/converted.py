@@ -41,10 +41,10 @@ def read(model: Any) -> tuple[Any, Int8Plan]:
             "QuantizationAwareTrainingConfig(op_type_dict={'LayerNorm': recipes.quantize.inc.FLOAT})."
         )
     with quiet():
-        weights = {f"{name}.weight": _record(layer.weight()) for name, layer in layers.items()}
+        weights = {f"{name}.weight": _quantized_tensor(layer.weight()) for name, layer in layers.items()}
         linears = {name: layer for name, layer in layers.items() if hasattr(layer, "in_features")}
         biases = {f"{name}.bias": layer.bias() for name, layer in linears.items()}
-        inputs = _input_grids(model, linears)
+        inputs = _input_parameters(model, linears)
     activations = {
         f"{name}.weight": (inputs[layer], Grid(layer.scale, layer.zero_point)) for name, layer in linears.items()
     }
@@ -53,37 +53,37 @@ def read(model: Any) -> tuple[Any, Int8Plan]:
     config = copy.deepcopy(model.config)
     config.torch_dtype = torch.float32  # INCTrainer writes "int8" here
     with transformers.modeling_utils.no_init_weights():
-        twin = type(model)(config)
-    twin.load_state_dict({name: state[name] for name in twin.state_dict()})
-    return twin.eval(), Int8Plan(weights, activations=activations)
+        float_model = type(model)(config)
+    float_model.load_state_dict({name: state[name] for name in float_model.state_dict()})
+    return float_model.eval(), Int8Plan(weights, activations=activations)
 
 
 def export_onnx(model: Any, path: str | os.PathLike[str], tokenizer: Any = None) -> Export:
     """Write a model that INC has trained or loaded, with the same integers and scales. It is not changed."""
-    twin, plan = read(model)
-    return Exporter(twin, tokenizer).write(path, plan)
+    float_model, plan = read(model)
+    return Exporter(float_model, tokenizer).write(path, plan)
 
 
 def _is_packed(module: nn.Module) -> bool:
     return hasattr(module, "_packed_params") and callable(getattr(module, "weight", None))
 
 
-def _record(weight: Tensor) -> QuantizedTensor:
+def _quantized_tensor(weight: Tensor) -> QuantizedTensor:
     # An embedding's zero points are fractions. Rounding one shifts a whole row alike, which the next LayerNorm undoes.
     zero_point = weight.q_per_channel_zero_points().float().round().int()
     return QuantizedTensor(weight.int_repr(), weight.q_per_channel_scales().float(), zero_point, weight.shape[1], 8)
 
 
-def _input_grids(model: Any, linears: dict[str, Any]) -> dict[nn.Module, Grid]:
-    """A layer doesn't hold its input's grid, but each tensor that it is handed does."""
+def _input_parameters(model: Any, linears: dict[str, Any]) -> dict[nn.Module, Grid]:
+    """A layer doesn't hold its input's scale and zero point, but each tensor that it is handed does."""
     found: dict[nn.Module, Grid] = {}
 
-    def note(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         found[layer] = Grid(inputs[0].q_scale(), inputs[0].q_zero_point())
 
     with ExitStack() as hooks, torch.no_grad():
         for layer in linears.values():
-            hooks.enter_context(layer.register_forward_pre_hook(note))
+            hooks.enter_context(layer.register_forward_pre_hook(record))
         ones = torch.ones(1, 2, dtype=torch.long)
         model(input_ids=ones, attention_mask=ones)
     return found

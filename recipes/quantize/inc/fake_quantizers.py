@@ -1,4 +1,4 @@
-"""Find the fake quantizers that INC puts into a model, and give them grids of our choice.
+"""Find the fake quantizers that INC puts into a model, and give them ranges of our choice.
 
 INC has no setting for this: in training, each activation follows a moving average of its batches' extremes.
 """
@@ -26,19 +26,19 @@ def activation_quantizers(model: nn.Module) -> dict[str, Any]:
     """By ``LAYER.input`` and ``LAYER.output``, in a model that INC has prepared and not yet converted."""
     found = {}
     for prefix, called in _graphs(model):
-        repeats = _repeats(called)
+        before_dropout = _around_dropout(called)
         for node, layer in called.items():
             if isinstance(layer, nn.Linear | nn.LayerNorm):
                 for side, neighbour in {"input": node.all_input_nodes[0], "output": next(iter(node.users))}.items():
-                    if _is_quantizer(quantizer := called.get(repeats.get(neighbour, neighbour))):
+                    if _is_quantizer(quantizer := called.get(before_dropout.get(neighbour, neighbour))):
                         found[plain_name(f"{prefix}.{node.target}.{side}")] = quantizer
     return found
 
 
 def match_conversion(model: nn.Module) -> None:
-    """Conversion discards two kinds of grid, so don't train on them: the one after a dropout, and that after a tanh."""
+    """Conversion discards the range after a dropout and that after a tanh, so don't train with those."""
     for _, called in _graphs(model):
-        for node in _repeats(called):
+        for node in _around_dropout(called):
             called[node].disable_fake_quant()
         for node, module in called.items():
             if _is_quantizer(module) and node.all_input_nodes[0].target is torch.tanh:
@@ -47,7 +47,7 @@ def match_conversion(model: nn.Module) -> None:
 
 @contextmanager
 def rounding_only(model: nn.Module, quantizers: Iterable[nn.Module] = ()) -> Iterator[None]:
-    """Run a prepared model with no range moving, and in float but for these fake quantizers."""
+    """Run a prepared model with its observers off, and in float but for these fake quantizers."""
     chosen = set(quantizers)
     every: list[Any] = [module for module in model.modules() if _is_quantizer(module)]
     before = [(bool(each.fake_quant_enabled), bool(each.observer_enabled)) for each in every]
@@ -63,7 +63,7 @@ def rounding_only(model: nn.Module, quantizers: Iterable[nn.Module] = ()) -> Ite
 
 
 def weigh_activations(model: Any, batches: Iterable[Mapping[str, Tensor]], seed: int = 0) -> dict[str, Histogram]:
-    """One forward and one backward pass a batch, in float. Memory doesn't grow with the batches."""
+    """A histogram of each activation, weighted by its squared gradient, from one float pass over the batches."""
     quantizers = activation_quantizers(model)
     histograms = {quantizer: Histogram() for quantizer in quantizers.values()}
     calls: list[tuple[nn.Module, Tensor]] = []
@@ -84,6 +84,7 @@ def weigh_activations(model: Any, batches: Iterable[Mapping[str, Tensor]], seed:
 
 
 def fix_range(quantizer: Any, low: float | Tensor, high: float | Tensor) -> None:
+    """Set the scale and zero point from this range, and stop the observer from moving them."""
     observer = quantizer.activation_post_process
     observer.min_val, observer.max_val = (torch.as_tensor(end).to(quantizer.scale) for end in (low, high))
     quantizer.scale, zero_point = observer.calculate_qparams()
@@ -91,8 +92,8 @@ def fix_range(quantizer: Any, low: float | Tensor, high: float | Tensor) -> None
     quantizer.disable_observer()
 
 
-def fix_weight_grids(model: nn.Module) -> None:
-    """Give each linear layer, for its weights as they are now, a grid on which no CPU's 16-bit sums overflow."""
+def fix_weight_ranges(model: nn.Module) -> None:
+    """Give each linear layer, for its weights as they are now, scales with which no CPU's 16-bit sums overflow."""
     for layer in model.modules():
         if isinstance(layer, nn.Linear) and hasattr(layer, "weight_fake_quant"):
             step = quantize_for_kernel(layer.weight).scale
@@ -118,14 +119,12 @@ def _graphs(model: nn.Module) -> Iterator[tuple[str, dict[Node, Any]]]:
     """Each part that INC has traced: its name, and the module that each of its nodes calls."""
     for prefix, part in model.named_modules():
         if isinstance(part, torch.fx.GraphModule):
-            yield (
-                prefix,
-                {node: part.get_submodule(str(node.target)) for node in part.graph.find_nodes(op="call_module")},
-            )
+            calls = part.graph.find_nodes(op="call_module")
+            yield prefix, {node: part.get_submodule(str(node.target)) for node in calls}
 
 
-def _repeats(called: Mapping[Node, Any]) -> dict[Node, Node]:
-    """The fake quantizer after a dropout, and the one before it."""
+def _around_dropout(called: Mapping[Node, Any]) -> dict[Node, Node]:
+    """From each fake quantizer that follows a dropout to the one before that dropout."""
     dropouts = [node for node, module in called.items() if isinstance(module, nn.Dropout)]
     pairs = [(next(iter(node.users)), node.all_input_nodes[0]) for node in dropouts]
     return dict(pair for pair in pairs if all(_is_quantizer(called.get(node)) for node in pair))

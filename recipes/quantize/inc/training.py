@@ -1,4 +1,4 @@
-"""What ``INCTrainer`` is given: a model, rows, settings, and callbacks that mend its defaults."""
+"""What ``INCTrainer`` is given: a model, rows, settings, and a callback that calibrates the ranges."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def arguments(
     seed: int = 0,
     **overrides: Any,
 ) -> transformers.TrainingArguments:
-    """On the CPU and in float32, where the converted model will run. ``overrides`` go to ``TrainingArguments``."""
+    """``training_arguments`` for INC: on the CPU and in float32, where the converted model will run."""
     require_counts(batch_size=batch_size)
     require_positive(epochs=epochs)
     require_seed(seed)
@@ -82,7 +82,6 @@ def arguments(
         "seed": seed,
         "use_cpu": True,
         "bf16": False,
-        "dataloader_pin_memory": False,
         "group_by_length": False,
         "warmup_ratio": 0,
         "optim": "adamw_torch_fused",
@@ -105,7 +104,7 @@ def train(trainer: Any) -> Any:
 class TaskRanges(transformers.TrainerCallback):
     """Before the first step, fixes each activation's range where it harms the logits least on the training rows.
 
-    It also gives the weights grids that are right on any CPU, and freezes the embeddings.
+    It also gives the weights scales that are right on any CPU, and freezes the embeddings.
     """
 
     def __init__(self, batches: int = 32) -> None:
@@ -117,15 +116,15 @@ class TaskRanges(transformers.TrainerCallback):
         if state.global_step:  # INC adds its quantizers after on_train_begin
             return
         model, loader = kwargs["model"], kwargs["train_dataloader"]
-        with progress.waiting("Choosing the ranges"):
+        with progress.waiting("Calibrating the activations' ranges"):
             histograms = fake_quantizers.weigh_activations(model.eval(), islice(loader, self.batches), args.seed)
         for name, quantizer in fake_quantizers.activation_quantizers(model).items():
-            # Without VNNI, INC halves the activations' range against overflow. Our weights' grids rule that out.
+            # Without VNNI, INC halves the activations' range against overflow. Our weights' scales rule that out.
             quantizer.activation_post_process.quant_max = 255
             fake_quantizers.fix_range(quantizer, *histograms[name].best_range())
-        fake_quantizers.fix_weight_grids(model)
+        fake_quantizers.fix_weight_ranges(model)
         fake_quantizers.freeze_embeddings(model)
         fake_quantizers.match_conversion(model)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        fake_quantizers.fix_weight_grids(kwargs["model"])
+        fake_quantizers.fix_weight_ranges(kwargs["model"])

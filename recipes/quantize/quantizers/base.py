@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,26 +15,26 @@ import torch
 from torch import Tensor, nn
 
 from recipes.errors import InputError, require_counts, require_positive
+from recipes.quantize.lsq import straight_through
 from recipes.quantize.quantizers import state as states
-from recipes.quantize.quantizers.attachment import Attachment, straight_through
-from recipes.quantize.quantizers.checking import checked
-from recipes.quantize.quantizers.entries import entry, needed_bits
-from recipes.quantize.quantizers.optimizing import OwnGroup
-from recipes.quantize.quantizers.rounded import Rounded, RoundedWeights
+from recipes.quantize.quantizers.cache import Quantized, WeightCache
+from recipes.quantize.quantizers.forward import ForwardWrapper
 from recipes.quantize.quantizers.weights import MB, Weight, find_weights
 from recipes.storage.state_dict import find_slots
 from recipes.tensor import QuantizedTensor
 from recipes.tensor.attached_codes import QUANTIZER, attached
 
+_STATUS = ("_held", "_in_optimizer", "_was_in_optimizer", "_no_optimizer")  # attributes that are not settings
+
 
 class BaseQuantizer:
-    """Attach to ``model``. In eval mode it then computes with quantized weights, and in train mode with stand-ins.
+    """Attach to ``model``. In eval mode it then computes with quantized weights, and in train mode with ``stand_in``.
 
     Its parameters keep their float values. Those of at most ``min_size`` MB, and those whose full or last name matches
     a glob in ``exclude``, are not quantized; ``float16`` stores them in 16 bits. A shared parameter is counted and
     stored once, or without ``detect_bound`` once for each use. A quantizer that is attached already is replaced.
 
-    A new method overrides ``encode``, and ``decode`` if its grid is not even.
+    A new method overrides ``encode``, and ``decode`` if its levels are not evenly spaced.
     """
 
     noisy: bool = False  # whether stand_in draws random numbers
@@ -58,18 +59,18 @@ class BaseQuantizer:
             quantizer.unquantize()
             quantizer.detach()
         self.model, self.float16, self.detect_bound = model, float16, detect_bound
-        self._by_name = {weight.names[0]: weight for weight in self._weights if weight.rounded}
+        self._by_name = {weight.name: weight for weight in self._weights if weight.quantized}
         starts = {name: self.start_learning(w.parameter.detach()) for name, w in self._by_name.items()}
         self._learned = {name: nn.Parameter(start) for name, start in starts.items() if start is not None}
-        self._group = OwnGroup()
+        self._in_optimizer = self._was_in_optimizer = self._no_optimizer = False
         self._held = False  # inside enter_quantize
-        changed = [weight for weight in self._weights if weight.rounded or float16]
-        self._rounded = RoundedWeights(changed, self._round, self._sources, self._settings)
-        self._attachment = Attachment(model, changed, self._stand_ins, self.noisy)
+        changed = [weight for weight in self._weights if weight.quantized or float16]
+        self._cache = WeightCache(changed, self._quantize_weight, self._sources, self._settings)
+        self._wrapper = ForwardWrapper(model, changed, self._stand_ins, self.noisy)
         self._attach()
 
     def __repr__(self) -> str:
-        shown = [f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and _plain(value)]
+        shown = [f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and _is_plain(value)]
         return f"{type(self).__name__}({', '.join([type(self.model).__name__, *shown])})"
 
     # What a method defines. ``name`` is the parameter's, and ``weight`` is not to be changed.
@@ -83,7 +84,7 @@ class BaseQuantizer:
         return quantized.dequantize()
 
     def stand_in(self, weight: Tensor, name: str) -> Tensor:
-        """What train mode computes with. By default the quantized values, with a straight-through gradient."""
+        """What train mode computes with. By default the fake-quantized weight, with a straight-through gradient."""
         with torch.no_grad():
             values = self.decode(self.encode(weight.detach(), name))
         return straight_through(weight, values.to(weight.dtype))
@@ -100,15 +101,15 @@ class BaseQuantizer:
 
     def quantize(self) -> bool:
         """Put the quantized values into the parameters. False if they were there already."""
-        self._require_in_place(self._rounded.weights)
-        if self._rounded.floats is not None:
+        self._require_in_place(self._cache.weights)
+        if self._cache.floats is not None:
             return False
-        self._rounded.swap_in()
+        self._cache.swap_in()
         return True
 
     def unquantize(self) -> None:
         """Put the floats back, as a training call also does. A value written since ``quantize`` stays."""
-        self._rounded.swap_out()
+        self._cache.swap_out()
 
     @contextmanager
     def enter_quantize(self) -> Iterator[None]:
@@ -125,10 +126,10 @@ class BaseQuantizer:
     def detach(self) -> None:
         """Leave a plain model, with the values that its parameters hold: call ``quantize`` first to keep those."""
         if self._attached():
-            for module in {self.model, *self._attachment.below}:
+            for module in {self.model, *self._wrapper.weights_under}:
                 del vars(module)[QUANTIZER]
-            self._attachment.stop()
-            for name, module, attribute in self._homes():
+            self._wrapper.stop()
+            for name, module, attribute in self._learned_places():
                 self._learned[name] = module._parameters.pop(attribute)  # type: ignore[assignment]
 
     @contextmanager
@@ -161,15 +162,37 @@ class BaseQuantizer:
         if lr != 0:
             require_positive(lr=lr)
         own = {f"{name}_learned": self.learned(name) for name in self._learned}
-        self._group.add(optimizer, own, **{"lr": lr, "weight_decay": 0.0} | options)
+        scheduled = hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")
+        # A group that is cleared and added again, as around a checkpoint, is one that the scheduler knows.
+        if own and scheduled and not self._was_in_optimizer:
+            raise InputError(
+                "This optimizer has a scheduler, which would not know the quantizer's group. "
+                "Call setup_optimizer on a new optimizer, and make the scheduler after that."
+            )
+        self.clear_optimizer(optimizer)
+        if own:
+            named = "param_names" in optimizer.param_groups[0]  # then every group must have names
+            params = list(own.items() if named else own.values())
+            optimizer.add_param_group({"params": params, "lr": lr, "weight_decay": 0.0, **options})
+        self._in_optimizer = self._was_in_optimizer = True
 
     def clear_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Take the quantizer's parameters, and their state, out of the optimizer. To train on, set one up again."""
-        self._group.remove(optimizer, self.parameters())
+        if not hasattr(optimizer, "param_groups"):
+            raise InputError(f"optimizer is a {type(optimizer).__name__}. Pass a torch.optim optimizer, such as Adam.")
+        own = set(self.parameters())
+        for group in [group for group in optimizer.param_groups if own.intersection(group["params"])]:
+            kept, self._in_optimizer = [parameter not in own for parameter in group["params"]], False
+            for key in {"params", "param_names"} & set(group):
+                group[key][:] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
+            if not any(kept):
+                optimizer.param_groups[:] = [other for other in optimizer.param_groups if other is not group]
+        for parameter in own:
+            optimizer.state.pop(parameter, None)
 
     def no_optimizer(self) -> None:
         """Say that you see to the quantizer's parameters, as an optimizer made from ``model.parameters()`` does."""
-        self._group.waived = True
+        self._no_optimizer = True
 
     # The state, and sizes in MB of 2^20 bytes
 
@@ -178,23 +201,23 @@ class BaseQuantizer:
         if odd := [m for m in self.model.modules() if type(m).get_extra_state is not nn.Module.get_extra_state]:
             raise InputError(f"A {type(odd[0]).__name__} has state that is not a tensor. Keep that in a buffer.")
         tensors, entries = self._tensors(), dict[str, Any]()
-        for weight in self._rounded.weights:
-            values, codes = self._rounded[weight]
-            item = entry(codes, values, packed) if codes else _half(values) if self.float16 else values
+        for weight in self._cache.weights:
+            values, codes = self._cache[weight]
+            item = states.build_entry(codes, values, packed) if codes else _half(values) if self.float16 else values
             entries |= dict.fromkeys(weight.names, item)
-        return states.build(tensors, entries, self.detect_bound)
+        return states.build_state(tensors, entries, self.detect_bound)
 
     def restore_quantized_state(self, state: Mapping[str, Any]) -> None:
         """Replace the model's weights by the state's. It computes with just those until they are trained again."""
-        found = states.read(state, self._tensors(), self.decode)
+        found = states.read_state(state, self._tensors(), self.decode)
         self.unquantize()
-        states.write(found, self._tensors())
-        for weight in self._rounded.weights:
-            values, name = weight.parameter.detach().clone(), weight.names[0]
+        states.copy_into_model(found, self._tensors())
+        for weight in self._cache.weights:
+            values, name = weight.parameter.detach().clone(), weight.name
             codes = found[name][1]
             if codes and name in self._learned and (resumed := self.resume_learning(values, codes)) is not None:
                 self.learned(name).data.copy_(resumed)
-            self._rounded.keep(weight, Rounded(values, codes))
+            self._cache.put(weight, Quantized(values, codes))
         self.quantize()
 
     def model_size(self) -> Tensor:
@@ -202,42 +225,47 @@ class BaseQuantizer:
         return torch.tensor(self.true_model_size(), device=next(self.model.parameters(), torch.empty(0)).device)
 
     def true_model_size(self) -> float:
-        """Every bit that the state needs: codes, grids, float parameters and buffers."""
-        self._require_in_place(self._rounded.weights)
-        codes = {name: self._rounded[weight].codes for name, weight in self._by_name.items()}
-        return self._size({name: needed_bits(found) for name, found in codes.items() if found})
+        """Every bit that the state needs: codes, scales, zero points, float parameters and buffers."""
+        self._require_in_place(self._cache.weights)
+        codes = {name: self._cache[weight].codes for name, weight in self._by_name.items()}
+        return self._size({name: states.needed_bits(found) for name, found in codes.items() if found})
 
     def packed_model_size(self) -> float:
         """The file that ``torch.save`` writes for the packed state."""
-        return len(states.saved(self.get_quantized_state())) / MB
+        return len(self._state_file()) / MB
 
     def compressed_model_size(self, compress_level: int = -1, num_workers: int = 8) -> float:
         """That file after zlib, which takes it in blocks of 1 MB on ``num_workers`` threads."""
         require_counts(num_workers=num_workers)
         if compress_level not in range(-1, 10):
             raise InputError(f"compress_level={compress_level!r} is out of range; pass 0 to 9, or -1 for zlib's own.")
-        file = states.saved(self.get_quantized_state())
+        file = self._state_file()
         blocks = (file[start : start + MB] for start in range(0, len(file), MB))
         with ThreadPoolExecutor(num_workers) as pool:
             return sum(map(len, pool.map(partial(zlib.compress, level=compress_level), blocks))) / MB
+
+    def _state_file(self) -> memoryview:
+        torch.save(self.get_quantized_state(), file := io.BytesIO())
+        return file.getbuffer()
 
     def _size(self, bits: Mapping[str, Any]) -> Any:
         """The MB of the whole model, given the bits of its quantized weights."""
         known = dict(bits)
         if self.float16:
-            known |= {w.names[0]: 8 * _half(w.parameter).nbytes for w in self._weights if not w.rounded}
+            known |= {w.name: 8 * _half(w.parameter).nbytes for w in self._weights if not w.quantized}
         firsts: dict[int, str] = {}
         uses = [(firsts.setdefault(id(tensor), name), tensor) for name, tensor in self._tensors().items()]
         counted = dict(uses).items() if self.detect_bound else uses
         return sum(known.get(name, 8 * tensor.nbytes) for name, tensor in counted) / 8 / MB
 
-    # The workings
+    # Attaching, and what the model computes with
 
     def _tensors(self) -> dict[str, Tensor]:
-        self._require_in_place(self._rounded.weights)
+        """The parameters and buffers that a state holds."""
+        self._require_in_place(self._cache.weights)
         own = set(self.parameters())
-        slots = find_slots(self.model).items()
-        return {name: slot.tensor for name, slot in slots if not slot.derived and slot.tensor not in own}
+        places = find_slots(self.model).items()
+        return {name: place.tensor for name, place in places if not place.derived and place.tensor not in own}
 
     def _require_in_place(self, weights: Iterable[Weight]) -> None:
         for weight in weights:
@@ -248,55 +276,56 @@ class BaseQuantizer:
 
     def _attach(self) -> None:
         # As the model's parameters, ours are moved, zeroed, synchronised and checkpointed with it.
-        for name, module, attribute in self._homes():
+        for name, module, attribute in self._learned_places():
             module.register_parameter(attribute, self._learned[name])
-        for module in {self.model, *self._attachment.below}:
+        for module in {self.model, *self._wrapper.weights_under}:
             vars(module)[QUANTIZER] = self
-        self._attachment.start()
+        self._wrapper.start()
 
-    def _homes(self) -> Iterator[tuple[str, nn.Module, str]]:
+    def _learned_places(self) -> Iterator[tuple[str, nn.Module, str]]:
+        """For each weight's name, the module and the attribute that hold what is learned for it."""
         for name in self._learned:
             module, attribute = self._by_name[name].places[0]
             yield name, module, f"{attribute}_learned"
 
     def _stand_ins(self, weights: Sequence[Weight], training: bool) -> dict[Weight, Tensor]:
         self._require_in_place(weights)
-        if self._rounded.floats is not None and (self._held or not training or not torch.is_grad_enabled()):
+        if self._cache.floats is not None and (self._held or not training or not torch.is_grad_enabled()):
             return {}
         if not training:
-            return {weight: straight_through(weight.parameter, self._rounded[weight].values) for weight in weights}
-        if self._learned and not (self._group.added or self._group.waived):
+            return {weight: straight_through(weight.parameter, self._cache[weight].values) for weight in weights}
+        if self._learned and not (self._in_optimizer or self._no_optimizer):
             raise InputError(
                 f"This {type(self).__name__} has parameters of its own to train. Call its setup_optimizer(optimizer), "
                 "or no_optimizer() if you see to them. To evaluate, call model.eval() first."
             )
-        learning = [weight for weight in weights if weight.names[0] in self._learned and weight.parameter.requires_grad]
-        if sparse := [weight.names[0] for weight in learning if weight.has("sparse")]:
+        learning = [weight for weight in weights if weight.name in self._learned and weight.parameter.requires_grad]
+        if sparse := [weight.name for weight in learning if weight.has("sparse")]:
             raise InputError(f"This method needs dense gradients. Set sparse=False, or pass exclude={sparse}.")
-        self._rounded.forget(weights)
-        return {weight: self.stand_in(weight.parameter, weight.names[0]) for weight in weights if weight.rounded}
+        self._cache.forget(weights)
+        return {weight: self.stand_in(weight.parameter, weight.name) for weight in weights if weight.quantized}
 
-    def _round(self, weight: Weight) -> Rounded:
-        floats, name = weight.parameter.detach(), weight.names[0]
-        if not weight.rounded:
-            return Rounded(_half(floats).to(floats, copy=True), None)
+    def _quantize_weight(self, weight: Weight) -> Quantized:
+        floats, name = weight.parameter.detach(), weight.name
+        if not weight.quantized:
+            return Quantized(_half(floats).to(floats, copy=True), None)
         try:
-            codes = checked(self.encode(floats, name), floats)
+            states.require_storable(codes := self.encode(floats, name), floats)
         except InputError as error:
             raise InputError(f"{name} can't be quantized. {error}") from error
-        return Rounded(self.decode(codes).to(floats), codes)
+        return Quantized(self.decode(codes).to(floats), codes)
 
     def _sources(self, weight: Weight) -> list[Tensor]:
         return [weight.parameter, *(self.learned(name) for name in weight.names if name in self._learned)]
 
     def _settings(self) -> str:
-        return repr({name: value for name, value in vars(self).items() if name != "_held" and _plain(value)})
+        return repr({name: value for name, value in vars(self).items() if name not in _STATUS and _is_plain(value)})
 
 
-def _plain(value: Any) -> bool:
+def _is_plain(value: Any) -> bool:
     """Whether it is a number, a string or None, or a container of only those."""
     if isinstance(value, dict | list | tuple | set | frozenset):
-        return all(map(_plain, value.values() if isinstance(value, dict) else value))
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Number | str | None)
 
 

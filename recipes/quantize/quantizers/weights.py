@@ -1,4 +1,4 @@
-"""A model's parameters, each with all the places that use it, and which of them a quantizer rounds."""
+"""A model's parameters, each with all the places that use it, and which of them are to be quantized."""
 
 from __future__ import annotations
 
@@ -20,9 +20,13 @@ MB = 2**20
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # a tied parameter has several
     places: tuple[tuple[nn.Module, str], ...]  # the module and attribute of each name
-    rounded: bool  # or else left in float
+    quantized: bool  # or else left in float
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
 
     @property
     def parameter(self) -> nn.Parameter:
@@ -48,36 +52,36 @@ class Weight:
 
 
 def find_weights(model: nn.Module, min_size: float, exclude: Iterable[str] | None) -> list[Weight]:
-    """Every float parameter that can have a stand-in, once."""
+    """Every float parameter once, except the tables of embeddings with ``max_norm``, which must be left alone."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if not isinstance(min_size, Real) or not min_size >= 0:
         raise InputError(f"min_size={min_size!r} is out of range; pass a number of MB from 0 up.")
-    slots, uses = find_slots(model), dict[int, list[str]]()
-    for name, slot in slots.items():
-        if nn.parameter.is_lazy(slot.tensor) or slot.tensor.is_meta:
+    tensors, uses = find_slots(model), dict[int, list[str]]()
+    for name, found in tensors.items():
+        if nn.parameter.is_lazy(found.tensor) or found.tensor.is_meta:
             raise InputError(f"{name} has no values yet. Load the weights, or run the model once, before quantizing.")
-        if isinstance(slot.tensor, nn.Parameter) and torch.is_floating_point(slot.tensor):
-            uses.setdefault(id(slot.tensor), []).append(name)
+        if isinstance(found.tensor, nn.Parameter) and torch.is_floating_point(found.tensor):
+            uses.setdefault(id(found.tensor), []).append(name)
     excluded = set()
     for pattern in [exclude] if isinstance(exclude, str) or not isinstance(exclude, Iterable | None) else exclude or ():
         if not isinstance(pattern, str):
             raise InputError(
                 f"exclude has an item of type {type(pattern).__name__}. Pass names or globs, like 'head.*'."
             )
-        found = {name for name in slots if fnmatchcase(name, pattern) or fnmatchcase(name.split(".")[-1], pattern)}
-        if not found:
+        matches = {n for n in tensors if fnmatchcase(n, pattern) or fnmatchcase(n.split(".")[-1], pattern)}
+        if not matches:
             hint = f"It is a glob for a whole name or its last part; try '*{pattern.strip('*')}*'."
             warnings.warn(f"exclude={pattern!r} matches no parameter. {hint}", stacklevel=4)
-        excluded |= found
+        excluded |= matches
     weights = [
         Weight(
             tuple(names),
-            tuple((slots[name].module, slots[name].attribute) for name in names),
-            slots[names[0]].tensor.nbytes > min_size * MB and excluded.isdisjoint(names),
+            tuple((tensors[name].module, tensors[name].attribute) for name in names),
+            tensors[names[0]].tensor.nbytes > min_size * MB and excluded.isdisjoint(names),
         )
         for names in uses.values()
     ]
-    if renormed := [weight.names[0] for weight in weights if weight.rounded and weight.has("max_norm")]:
+    if renormed := [weight.name for weight in weights if weight.quantized and weight.has("max_norm")]:
         raise InputError(f"An embedding with max_norm rewrites its weight at each call. Pass exclude={renormed}.")
     return [weight for weight in weights if not weight.has("max_norm")]

@@ -1,4 +1,4 @@
-"""Make a model compute with other tensors than its parameters, for the length of each call.
+"""Make a model's forward pass compute with stand-ins, such as fake-quantized weights, in place of its parameters.
 
 ``module.weight`` is found in the instance's ``__dict__`` before ``nn.Module`` looks among its parameters. So a tensor
 put there stands in for the parameter, which is itself never touched: ``parameters()``, ``state_dict()`` and the
@@ -29,7 +29,7 @@ class _Call(NamedTuple):
     repeatable: bool  # an earlier call would have had the same stand-ins
 
 
-class Attachment:
+class ForwardWrapper:
     """``stand_ins`` is asked once in each outermost call, so a shared weight has one stand-in for all its uses.
 
     It is told whether the module that is called is in train mode, where the stand-ins may be ``noisy``.
@@ -47,25 +47,25 @@ class Attachment:
             for module, _ in weight.places:
                 owned.setdefault(module, []).append(weight)
         # Submodules are wrapped too, for those who call model.encoder(x), or model.forward(x).
-        below = {
+        under = {
             module: list(dict.fromkeys(weight for part in module.modules() for weight in owned.get(part, ())))
             for module in model.modules()
         }
-        self.below = {module: found for module, found in below.items() if found}
+        self.weights_under = {module: found for module, found in under.items() if found}
         # So is the forward of PyTorch's own layers. Libraries such as Trainer inspect that of other modules.
         self._layers = [module for module in owned if type(module).__module__.startswith("torch.nn.")]
         self._stand_ins, self._noisy, self._inside = stand_ins, noisy, False
         self._latest: dict[Weight, tuple[_Call, Tensor | None]] = {}
 
     def start(self) -> None:
-        for module in self.below:
+        for module in self.weights_under:
             vars(module)["_call_impl"] = partial(self._call, module, "_call_impl")
         for module in self._layers:
             vars(module).setdefault("forward", partial(self._call, module, "forward"))
 
     def stop(self) -> None:
         self._latest = {}
-        for module in self.below:
+        for module in self.weights_under:
             vars(module).pop("_call_impl", None)
             if getattr(module.forward, "func", None) == self._call:
                 del module.forward
@@ -89,7 +89,7 @@ class Attachment:
                 vars(owner).pop(attribute, None)
 
     def _tensors(self, module: nn.Module) -> Mapping[Weight, Tensor | None]:
-        weights, node = self.below[module], torch._C._current_autograd_node()  # None except during backward
+        weights, node = self.weights_under[module], torch._C._current_autograd_node()  # None except during backward
         calls = {self._latest[weight][0] for weight in weights if weight in self._latest}
         # A call that was checkpointed whole is made anew, since checkpointing restores the random state for it.
         if node is None or all(call.module is module for call in calls):
@@ -108,18 +108,3 @@ class Attachment:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_latest": {}}  # tensors that are part of a graph can't be copied
-
-
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, value: Tensor) -> Tensor:
-        return value.view_as(value)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-def straight_through(tensor: Tensor, value: Tensor) -> Tensor:
-    """Exactly ``value``, whose gradient goes to ``tensor`` as if they were the same (Bengio et al., 2013)."""
-    return _StraightThrough.apply(tensor, value.detach())
