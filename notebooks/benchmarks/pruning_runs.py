@@ -39,7 +39,7 @@ def trained(name: str, work: Callable[[], Any], before: Callable[[], float] = fl
 
 
 class SharedStart:
-    """The steps of ``prune_model``, for many runs that measure the curvature once and share their first cuts."""
+    """The steps of ``prune_model``, for many runs that collect the calibration statistics once and share first cuts."""
 
     def __init__(self, name: str, dense: Checkpoint, train: datasets.Dataset, calibration_tokens: int) -> None:
         self.name, self.dense, self.tokens = name, dense, calibration_tokens

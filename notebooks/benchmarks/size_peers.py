@@ -23,7 +23,7 @@ def float16(model: Any) -> tuple[int, Any]:
 
 
 def int8_weights(model: Any) -> tuple[bytes, Any]:
-    """Every matrix in int8 with a scale for each row, embeddings too, as one safetensors file."""
+    """Every matrix in int8 with per-channel scales, embeddings too, as one safetensors file."""
     model, tensors = copy.deepcopy(model), {}
     for name, tensor in model.state_dict().items():
         tensors[name] = tensor

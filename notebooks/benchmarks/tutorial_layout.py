@@ -58,8 +58,8 @@ def read(path: PathLike, quantized: nn.Module) -> nn.Module:
                 prefix = f"{path_in_model}._packed_params.weight"
                 parts = tuple(flat[f"{prefix}.int_repr.{part}"] for part in PARTS)
                 codes = sparse.csr_matrix(parts, shape=flat[f"{prefix}.int_repr.shape"]).toarray()
-                grid = float(flat[f"{prefix}.scale"]), int(flat[f"{prefix}.zero_point"])
-                weight = torch._make_per_tensor_quantized_tensor(torch.from_numpy(codes), *grid)
+                scale, zero_point = float(flat[f"{prefix}.scale"]), int(flat[f"{prefix}.zero_point"])
+                weight = torch._make_per_tensor_quantized_tensor(torch.from_numpy(codes), scale, zero_point)
                 layer.set_weight_bias(weight, torch.from_numpy(flat[f"{path_in_model}._packed_params.bias"]))
     for name, parameter in quantized.named_parameters():
         parameter.data = torch.from_numpy(flat[name])
