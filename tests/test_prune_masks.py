@@ -13,7 +13,7 @@ from torch import nn
 import recipes
 from recipes import InputError
 from recipes.prune import GradualPruning, cubic_density, encoder_density, encoder_layers, keep_top
-from recipes.prune.gradual import MaskedLinear
+from recipes.prune.sparse_product import SparseMaskedLinear
 from recipes.training import training_arguments
 
 SCORES = {"loud": torch.tensor([[9.0, 8.0], [7.0, 6.0]]), "quiet": torch.tensor([[1.0, 4.0], [3.0, 2.0]])}
@@ -65,7 +65,7 @@ def test_a_masked_layer_has_the_gradients_of_the_paper(outputs, inputs, tokens, 
     plain = nn.Linear(inputs, outputs)
     plain.weight.data *= torch.rand(outputs, inputs) < density
     present, weight = plain.weight != 0, plain.weight.detach().clone()
-    masked = MaskedLinear(copy.deepcopy(plain), weight.abs())
+    masked = SparseMaskedLinear(copy.deepcopy(plain), weight.abs())
     masked.keep.copy_(torch.rand(len(masked.keep)) < 0.5)
     plain.weight.data[present] *= masked.keep
     x, target = torch.randn(1, tokens, inputs, requires_grad=True), torch.randn(1, tokens, outputs)

@@ -16,8 +16,8 @@ from recipes.prune import (
     prune_model,
     prune_second_order,
 )
-from recipes.training import Examples
-from recipes.training.distillation import hidden_loss, logit_loss, task_logits
+from recipes.training import DistillationTrainer, Examples, training_arguments
+from recipes.training.distillation import distillation_loss, logit_loss, task_logits
 
 QUICK = {"steps": 8, "calibration_tokens": 500, "batch_size": 8}
 
@@ -64,7 +64,7 @@ def test_padding_does_not_count_in_the_curvature():
 
 
 @pytest.mark.parametrize("method", ["magnitude", "movement"])
-def test_each_method_alone_reaches_the_density_and_beats_cutting_without_training(trained, sample, method):
+def test_each_method_alone_reaches_the_density_and_beats_pruning_without_training(trained, sample, method):
     dense, rows = load_checkpoint(trained), sample["validation"]
     pruned = prune_model(dense, sample, 0.1, method=method, start=1, steps=60, learning_rate=3e-3).model
     assert encoder_density(pruned) == pytest.approx(0.1, abs=1e-4)
@@ -128,9 +128,23 @@ def test_the_distillation_losses_by_hand():
     assert logit_loss(student, teacher) == pytest.approx(4 * (0.75 * np.log(1.5) + 0.25 * np.log(0.5)))
     assert logit_loss(torch.tensor([[1.0]]), torch.tensor([[4.0]])) == 9
     mask = torch.tensor([[1, 0]])
-    wanted, found = torch.tensor([[[1.0, 3.0], [0, 0]]]), torch.tensor([[[2.0, 2.0], [99, 99]]])
-    assert hidden_loss([found], [wanted], mask) == 0.5
+    found, wanted = torch.tensor([[2.0, 2.0]]), torch.tensor([[1.0, 3.0]])  # an error of 1, and a variance of 2
+    assert distillation_loss(student, student, [(found, wanted)], hidden_weight=1) == 0.5
     assert task_logits({"start_logits": torch.tensor([[0.0, 9.0]])}, ["start_logits"], mask)[0].argmax() == 0
+
+
+def test_the_trainer_s_loss_is_the_distillation_loss_of_the_real_tokens_plus_the_penalty(tmp_path):
+    student, teacher = make_model("bert"), make_model("bert")
+    teacher.bert.encoder.layer[0].output.dense.weight.data *= 3
+    batch = {name: torch.from_numpy(value) for name, value in make_batch(4, 12).items()}
+    found, wanted = (each(**batch, output_hidden_states=True) for each in (student, teacher))
+    real = batch["attention_mask"].bool()
+    states = [(a[real], b[real]) for a, b in zip(found.hidden_states[1:], wanted.hidden_states[1:], strict=True)]
+    expected = distillation_loss(found.logits, wanted.logits, states)
+    arguments = training_arguments(tmp_path, bf16=False, use_cpu=True)
+    trainer = DistillationTrainer(student, arguments, teacher=teacher, penalty=lambda: expected)
+    assert not real.all() and expected > 0
+    torch.testing.assert_close(trainer.compute_loss(student, batch), 2 * expected, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize(

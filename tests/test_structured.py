@@ -15,9 +15,10 @@ import recipes
 from recipes import InputError
 from recipes.models import load_checkpoint
 from recipes.models.shapes import Shape, require_encoder, shape_of
-from recipes.prune.encoder import Latency, Ranking, allocate, collect_statistics, rank, rank_sublayers, refit
+from recipes.prune.encoder import Latency, Ranking, allocate, collect_statistics, rank_sublayers, refit
 from recipes.prune.encoder.moments import Moments
 from recipes.prune.encoder.principal_components import projections
+from recipes.prune.structured import rank
 from recipes.training import cached_teacher, packed
 from recipes.training.augmentation import DataAugmentation
 from recipes.training.objective import Objective
@@ -110,7 +111,7 @@ def test_keeping_everything_changes_nothing_and_leaves_the_original_alone(model,
     assert torch.equal(logits(model, feed), before)
 
 
-def test_a_unit_that_copies_another_goes_before_one_with_smaller_weights():
+def test_a_neuron_that_copies_another_goes_before_one_with_smaller_weights():
     x = torch.randn(4000, 18, generator=torch.Generator().manual_seed(0))
     x[:, 17] = x[:, 0] + 0.01 * x[:, 17]
     weight = torch.ones(3, 18)
@@ -149,7 +150,7 @@ def test_the_allocation_is_the_best_of_all_shapes_that_fit(seed, share, first_on
         assert found[0] <= min(safely, default=np.inf) + 1e-9
 
 
-def test_changed_texts_keep_their_special_tokens_and_are_never_longer(model, texts):
+def test_augmented_texts_keep_their_special_tokens_and_are_never_longer(model, texts):
     known, changed = {tuple(text[0]) for text in texts}, []
     for batch in batches(model, texts, 12):
         for rows, mask in zip(batch.rows, batch.mask, strict=True):
@@ -159,17 +160,26 @@ def test_changed_texts_keep_their_special_tokens_and_are_never_longer(model, tex
     assert 0.2 < np.mean(changed) < 0.9
 
 
-def test_teaching_brings_a_student_closer_on_new_text_within_the_memory_given(model, texts, monkeypatch):
+def test_distillation_brings_a_student_closer_on_new_text_within_the_memory_given(model, texts, monkeypatch):
     monkeypatch.setattr(cached_teacher, "MOST_STEPS", 80)
     stream, found = iter(batches(model, texts, 80)), collect_statistics(model, batches(model, texts))
     teacher = cached_teacher.Teacher(model, stream, projections(found), Objective.of(model), memory=2e6)
     student = refit(model, found, rank_sublayers(model, found), Shape(8, (1, 0), (0, 0)))
-    untaught = refit(model, found, rank_sublayers(model, found), shape_of(student))
+    untrained = refit(model, found, rank_sublayers(model, found), shape_of(student))
     teacher.prepare(60)
-    assert 1 < len(teacher.lessons) < 40 and sum(lesson.bytes for lesson in teacher.lessons) <= 2e6
+    assert 1 < len(teacher.cache) < 40 and sum(cached.bytes for cached in teacher.cache) <= 2e6
     teacher.distil(student, 60)
     teacher.prepare(60)
-    assert teacher.error(student) < 0.9 * teacher.error(untaught)
+    assert teacher.error(student) < 0.9 * teacher.error(untrained)
+
+
+def test_distilling_from_cached_outputs_is_silent_and_leaves_the_random_state_alone(model, texts, monkeypatch, capsys):
+    monkeypatch.setattr(cached_teacher, "MOST_STEPS", 4)
+    found = collect_statistics(model, batches(model, texts))
+    teacher = cached_teacher.Teacher(model, iter(found.batches), projections(found), Objective.of(model), memory=2e6)
+    student, before = pruned(model, texts, Shape(8, (1, 0), (0, 0))), torch.get_rng_state()
+    teacher.prepare(60)
+    assert teacher.distil(student, 60) and torch.equal(torch.get_rng_state(), before) and not any(capsys.readouterr())
 
 
 def test_a_layer_that_many_tokens_depend_on_has_the_larger_curvature():

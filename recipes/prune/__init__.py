@@ -1,10 +1,13 @@
-"""Set most of an encoder's weights to zero, and keep its answers."""
+"""Pruning. The methods are ``magnitude``, ``movement``, ``second_order`` and ``structured``, each in one file.
+
+``pipeline`` and ``gradual`` apply the three unstructured ones to a model, and ``encoder`` applies the last.
+"""
 
 from recipes.prune.curvature import measure_curvature
 from recipes.prune.gradual import GradualPruning
-from recipes.prune.pipeline import distil, prune_model
-from recipes.prune.second_order import prune_second_order, saliency
-from recipes.prune.selection import cubic_density, encoder_density, encoder_layers, keep_top
+from recipes.prune.magnitude import cubic_density, keep_top
+from recipes.prune.pipeline import distil, prune_model, prune_second_order, saliency
+from recipes.prune.selection import encoder_density, encoder_layers
 
 __all__ = [
     "GradualPruning",

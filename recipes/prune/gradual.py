@@ -1,75 +1,23 @@
-"""Gradual pruning: a layer computes with ``W * M``, and the mask ``M`` keeps fewer weights as training goes on.
-
-Magnitude pruning (Han et al., 2015; Zhu and Gupta, 2017) keeps the largest ``|W|``.
-
-Movement pruning (Sanh et al., 2020) keeps the largest learned scores ``S``. Top-k has no gradient, so the backward
-pass treats ``M`` as if it were ``S``: ``dL/dS = dL/d(W * M) * W``. A score rises while training pushes its weight
-away from zero, and a masked weight can come back. Departures from the paper: masks are chosen every few steps and
-not at each, they are fixed once the schedule ends, and scores need not start equal. The paper starts from a model
-that has yet to learn the task; one that equals its teacher has next to no gradient, and would lose weights at random.
-"""
+"""Gradual pruning: a Trainer callback that applies magnitude or movement pruning to a model as it trains."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn import functional
 
 from recipes.errors import InputError, unknown
-from recipes.prune.selection import check_target, cubic_density, encoder_layers, keep_top
-from recipes.prune.sparse_product import Pattern, SparseProduct
+from recipes.prune.magnitude import cubic_density, keep_top, magnitude_masks
+from recipes.prune.movement import update_masks
+from recipes.prune.selection import check_target, encoder_layers
+from recipes.prune.sparse_product import SparseMaskedLinear
 
 METHODS = ("magnitude", "movement")
 _EVERY = 4  # steps between new masks
-_SPARSE_BELOW = 0.25  # above this density the ordinary product is faster
-
-
-class MaskedLinear(nn.Module):
-    """Stands in for a linear layer during training. Only its nonzero weights are held, so a zero stays a zero."""
-
-    keep: Tensor
-    positions: Tensor
-    why_unsavable = "it is still being pruned. Call the GradualPruning's finish(), or put it among Trainer's callbacks."
-
-    def __init__(self, layer: nn.Linear, saliency: Tensor | None = None) -> None:
-        """With ``saliency``, one for each weight, scores are learned and start at its logarithm."""
-        super().__init__()
-        present = layer.weight != 0
-        self.shape, self.bias = layer.weight.shape, layer.bias
-        self.values = nn.Parameter(layer.weight.detach()[present], layer.weight.requires_grad)
-        self.scores = None if saliency is None else nn.Parameter(saliency[present].clamp(min=1e-30).log())
-        self.register_buffer("positions", present.flatten().nonzero()[:, 0])
-        self.register_buffer("keep", torch.ones_like(self.values))
-        self.pattern = Pattern.of(present) if 0 < len(self.values) < _SPARSE_BELOW * present.numel() else None
-
-    def importance(self) -> Tensor:
-        return self.values.detach().abs() if self.scores is None else self.scores.detach()
-
-    def masked_values(self) -> Tensor:
-        if self.scores is None or not self.scores.requires_grad:
-            return self.values * self.keep
-        return self.values * (self.keep + (self.scores - self.scores.detach()))  # the value of M, the gradient of S
-
-    @property
-    def weight(self) -> Tensor:
-        whole = self.values.new_zeros(self.shape.numel()).scatter(0, self.positions, self.masked_values())
-        return whole.view(self.shape)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.pattern is None or not x.is_cpu or torch.is_autocast_enabled("cpu"):
-            return functional.linear(x, self.weight, self.bias)
-        y = SparseProduct.apply(x.flatten(0, -2), self.masked_values(), self.pattern).unflatten(0, x.shape[:-1])
-        return y if self.bias is None else y + self.bias
-
-    def as_linear(self) -> nn.Linear:
-        layer = nn.Linear(self.shape[1], self.shape[0], bias=False, device="meta")
-        layer.weight = nn.Parameter(self.weight.detach() + 0.0, self.values.requires_grad)  # + 0.0 makes -0.0 plain 0.0
-        layer.bias = self.bias
-        return layer
 
 
 class GradualPruning(transformers.TrainerCallback):
@@ -99,10 +47,11 @@ class GradualPruning(transformers.TrainerCallback):
         if method not in METHODS:
             raise unknown("method", method, METHODS)
         self.model, self.density, self.scope, self.floor, self.ramp = model, density, scope, floor, ramp
-        self.layers: dict[str, MaskedLinear] = {}
+        self.method = method
+        self.layers: dict[str, SparseMaskedLinear] = {}
         for name, layer in encoder_layers(model).items():
             first = layer.weight.detach().abs() if saliency is None else saliency[name]
-            self.layers[name] = MaskedLinear(layer, first if method == "movement" else None)
+            self.layers[name] = SparseMaskedLinear(layer, first if method == "movement" else None)
             model.set_submodule(name, self.layers[name])
         self.sizes = {name: layer.shape.numel() for name, layer in self.layers.items()}
         self.start = sum(len(layer.values) for layer in self.layers.values()) / sum(self.sizes.values())
@@ -122,10 +71,14 @@ class GradualPruning(transformers.TrainerCallback):
         """Choose the masks for this share of the schedule. At 1 they are final."""
         if self.fixed:
             return
-        importance = {name: layer.importance() for name, layer in self.layers.items()}
         density = cubic_density(progress, max(self.start, self.density), self.density)
-        for name, keep in keep_top(importance, density, scope=self.scope, floor=self.floor, sizes=self.sizes).items():
-            self.layers[name].keep.copy_(keep)
+        options: dict[str, Any] = {"scope": self.scope, "floor": self.floor, "sizes": self.sizes}
+        if self.method == "movement":
+            update_masks(self.layers, density, partial(keep_top, **options))
+        else:
+            weights = {name: layer.values for name, layer in self.layers.items()}
+            for name, keep in magnitude_masks(weights, density, **options).items():
+                self.layers[name].keep.copy_(keep)
         if progress >= 1:
             self._fix()
 

@@ -1,31 +1,33 @@
-"""``prune_model``: cut the weights in one second-order step, or the last of them slowly, and distil."""
+"""Unstructured pruning of a model: second-order pruning in one shot, then gradual pruning and distillation."""
 
 from __future__ import annotations
 
 import copy
 import os
-import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor, nn
 
-from recipes import processes
+from recipes import processes, progress
 from recipes.data import Data, load_data, sample_rows
 from recipes.errors import InputError, python_number, require_counts, require_positive, require_seed, unknown
 from recipes.models import Checkpoint, Model, answers_questions, for_inference, load_checkpoint
-from recipes.prune.curvature import measure_curvature
+from recipes.prune import second_order
+from recipes.prune.curvature import Curvature, measure_curvature
 from recipes.prune.gradual import METHODS, GradualPruning
-from recipes.prune.second_order import prune_second_order, saliency
+from recipes.prune.magnitude import keep_top
 from recipes.prune.selection import check_target, encoder_density, encoder_layers
-from recipes.training import DistillationTrainer, Examples
+from recipes.training import Examples
 from recipes.training.distillation import HIDDEN_WEIGHT
-from recipes.training.resuming import run_resumably
-from recipes.training.running import launched, require_empty, save_checkpoint, shared_arguments
+from recipes.training.running import launched, require_empty, save_checkpoint
+from recipes.training.trainer import train
 
-FLOOR = 0.05
+FLOOR = 0.05  # under the global threshold, each matrix keeps at least this share of the density
 HEAD_START = 1.5  # a gradual method begins at this many times the final density
 
 
@@ -50,8 +52,8 @@ def prune_model(
 ) -> Checkpoint:
     """A copy of a fine-tuned model with ``density`` of its encoder's weights left, and zeros for the rest.
 
-    "second_order" cuts straight to ``density``, guided by ``calibration_tokens`` of the ``train`` split, and then
-    trains what is left for ``steps`` to imitate the given model. With "magnitude" or "movement" it cuts only to
+    "second_order" prunes straight to ``density``, guided by ``calibration_tokens`` of the ``train`` split, and then
+    trains what is left for ``steps`` to imitate the given model. With "magnitude" or "movement" it prunes only to
     ``start``, and that method does the rest during the training; ``start=1`` is the method alone, as in its paper.
     No label is read. ``out``, a new or empty folder, receives the result.
     """
@@ -81,12 +83,12 @@ def prune_model(
     if start < 1:
         curvature = measure_curvature(student, examples.sample(calibration_tokens, seed), examples.outputs, seed)
         prune_second_order(student, curvature, start, scope=scope, floor=floor)
-        processes.copy_from_main(student.parameters())  # unlike machines round differently, and would cut differently
+        processes.copy_from_main(student.parameters())  # unlike machines round differently, and so prune differently
         scores = saliency(student, curvature) if method == "movement" else None
         del curvature
     with ExitStack() as saved:
         if steps:
-            kind = method if gradual else "magnitude"  # which has nothing left to choose
+            kind = method if gradual else "magnitude"  # the masks are final already
             pruning = GradualPruning(student, density, method=kind, scope=scope, floor=floor, saliency=scores)
             student = distil(
                 pruning,
@@ -109,6 +111,27 @@ def prune_model(
     return pruned
 
 
+def prune_second_order(
+    model: nn.Module,
+    curvature: Mapping[str, Curvature],
+    density: float,
+    *,
+    scope: str = "global",
+    floor: float = 0.0,
+    rounds: int = second_order.ROUNDS,
+) -> None:
+    """Prune and refit ``model``, which is changed."""
+    layers = {name: (layer.weight, layer.bias) for name, layer in encoder_layers(model).items()}
+    with progress.bar("Pruning and refitting", rounds, "round") as bar:
+        second_order.prune(layers, curvature, density, rounds, partial(keep_top, scope=scope, floor=floor), bar.update)
+
+
+def saliency(model: nn.Module, curvature: Mapping[str, Curvature]) -> dict[str, Tensor]:
+    """By layer name, the root of the loss from removing each weight with no refit, not even of the bias."""
+    layers = encoder_layers(model).items()
+    return {name: second_order.saliency(layer.weight.detach(), curvature[name]) for name, layer in layers}
+
+
 def distil(
     pruning: GradualPruning,
     teacher: Any,
@@ -125,26 +148,23 @@ def distil(
 
     ``until`` keeps the training checkpoint, as in ``run_resumably``.
     """
-    student = pruning.model
+    student = pruning.model.to(launched().device)
     for module in student.modules():
         for parameter in module.parameters(recurse=False):
-            parameter.requires_grad_(not isinstance(module, torch.nn.Embedding))
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = shared_arguments(scratch, batch_size, max_steps=steps, warmup_steps=0.05, seed=seed)
-        student.to(arguments.device)
-        trainer = DistillationTrainer(
-            student,
-            arguments,
-            train_dataset=examples.inputs,
-            processing_class=examples.tokenizer,
-            callbacks=[pruning],
-            optimizers=(pruning.optimizer(learning_rate), None),
-            teacher=teacher if teacher.device == student.device else copy.deepcopy(teacher).to(student.device),
-            outputs=examples.outputs,
-            hidden_weight=hidden_weight,
-        )
-        settings = pruning.density, pruning.scope, pruning.floor, pruning.ramp, learning_rate, hidden_weight
-        return run_resumably(trainer, "Distilling", *settings, until=until).requires_grad_()
+            parameter.requires_grad_(not isinstance(module, nn.Embedding))
+    return train(
+        student,
+        examples.inputs,
+        {"batch_size": batch_size, "max_steps": steps, "warmup_steps": 0.05, "seed": seed},
+        key=(pruning.density, pruning.scope, pruning.floor, pruning.ramp, learning_rate, hidden_weight),
+        until=until,
+        teacher=teacher,
+        outputs=examples.outputs,
+        hidden_weight=hidden_weight,
+        processing_class=examples.tokenizer,
+        callbacks=[pruning],
+        optimizers=(pruning.optimizer(learning_rate), None),
+    ).requires_grad_()
 
 
 def _check(density: float, start: float | None, method: str, steps: int, hidden: float) -> None:

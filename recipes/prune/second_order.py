@@ -1,90 +1,103 @@
-"""Prune without training: remove the weights that the task misses least, and refit the rest to make up for them.
+"""Second-order pruning: remove the weights that the loss depends on least, and refit the rest, with no training.
 
-This is the problem of Optimal Brain Surgeon (Hassibi and Stork, 1993) and oBERT (Kurtic et al., 2022),
+Hassibi and Stork (1993), "Second Order Derivatives for Network Pruning: Optimal Brain Surgeon".
+Martens and Grosse (2015), "Optimizing Neural Networks with Kronecker-factored Approximate Curvature" (K-FAC).
+Boza (2024), "Fast and Effective Weight Update for Pruned Large Language Models".
 
-    minimise the sum over layers of trace(G @ D @ H @ D.T), D = Z - W, with few nonzero entries in Z,
+For a layer ``y = x @ W.T``, K-FAC approximates the Hessian by two factors: ``H``, the covariance of ``x``, and ``G``,
+the second moment of the gradient at ``y``. The problem of Optimal Brain Surgeon is then to find sparse ``Z`` that
 
-solved by ADMM with a falling density, as in Boza (2024), whose loss has ``H`` alone. Each round takes three steps:
+    minimise the sum over layers of trace(G @ D @ H @ D.T), where D = Z - W.
 
-    F = argmin trace(G (F - W) H (F - W).T) + rho |F - (Z - U)|^2   dense, faithful, and drawn towards the sparse Z
-    Z = the largest entries of F + U                                sparse
-    U = U + F - Z                                                   the pull that is still owed
+ADMM solves it while the density falls. Each round takes three steps:
 
-Weights are first put in units in which ``G`` and ``H`` have ones on their diagonals. An entry's size is then the root
-of the loss from removing it alone, in any layer, and in the eigenvectors of the two the first step is a division.
+    F = argmin trace(G (F - W) H (F - W).T) + rho |F - (Z - U)|^2   dense weights, drawn towards the sparse Z
+    Z = the largest entries of F + U                                their projection on the sparse matrices
+    U = U + F - Z                                                   the dual variable
+
+The weights are first rescaled so that ``G`` and ``H`` have ones on their diagonals. An entry's magnitude is then the
+root of the loss from removing it alone, in any layer. In the eigenvectors of the two, the first step is a division.
+
+Departures from Boza: that loss has ``H`` alone, and takes one layer at a time. Here all layers share one threshold.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from recipes import progress
-from recipes.prune.curvature import Curvature
-from recipes.prune.selection import cubic_density, encoder_layers, keep_top
+ROUNDS = 16  # each costs four matrix products a layer; more of them come closer to the exact least-squares refit
+FALLING = 0.7  # the share of the rounds in which the density falls. The rest refit the weights that are left.
+RHO = 0.5  # ADMM's penalty, which is of the order of the rescaled factors' mean eigenvalue, 1
 
-ROUNDS = 16
-_FALLING = 0.7  # the share of the rounds in which the density falls. The rest only refit.
-_RHO = 0.5  # beside a mean curvature of 1
+Tensors = Mapping[str, Tensor]  # by the name of the layer
+# A matrix M as (scale, eigenvalues, eigenvectors): the root of its diagonal, and eigh(M / outer(scale, scale)).
+Factor = tuple[Tensor, Tensor, Tensor]
+# G, H and the mean of x. For a layer without a bias, H is not centred and the mean is zero.
+Curvature = tuple[Factor, Factor, Tensor]
 
 
-class _Layer:
-    def __init__(self, layer: nn.Linear, curvature: Curvature) -> None:
-        self.g, self.h = curvature.outputs, curvature.inputs
-        self.w = layer.weight.detach() * torch.outer(self.g.units, self.h.units)
+def saliency(weight: Tensor, curvature: Curvature) -> Tensor:
+    """The root of the loss from removing each weight with no refit, not even of the bias."""
+    (g_scale, _, _), (h_scale, _, _), mean = curvature
+    return weight.abs() * torch.outer(g_scale, h_scale.hypot(mean))
+
+
+class _ADMM:
+    """One layer's rescaled ``W``, ``Z`` and ``U``."""
+
+    def __init__(self, weight: Tensor, curvature: Curvature) -> None:
+        (self.g_scale, self.g_values, self.g_vectors), (self.h_scale, self.h_values, self.h_vectors), _ = curvature
+        self.w = weight * torch.outer(self.g_scale, self.h_scale)
         self.z, self.u = self.w.clone(), torch.zeros_like(self.w)
 
     def fit(self) -> None:
-        """The first step. ``u`` then holds F + U, until ``project``."""
-        pull = self.z - self.u - self.w
-        if pull.any():
-            pull = self.g.basis.T @ pull @ self.h.basis
-            pull *= _RHO / (torch.outer(self.g.values, self.h.values) + _RHO)
-            self.u += self.g.basis @ pull @ self.h.basis.T
+        """The first step. To save memory, ``u`` then holds F + U until ``project``."""
+        change = self.z - self.u - self.w
+        if change.any():
+            change = self.g_vectors.T @ change @ self.h_vectors
+            change *= RHO / (torch.outer(self.g_values, self.h_values) + RHO)
+            self.u += self.g_vectors @ change @ self.h_vectors.T
         self.u += self.w
 
     def project(self, keep: Tensor) -> None:
+        """The second and third steps."""
         self.z = torch.where(keep, self.u, 0)
         self.u -= self.z
 
 
+def global_threshold(magnitudes: Tensors, density: float) -> Tensors:
+    """True at the largest entries of all the layers together."""
+    ordered = torch.cat([each.flatten() for each in magnitudes.values()]).sort(descending=True).values
+    return {name: each >= ordered[max(0, round(density * len(ordered)) - 1)] for name, each in magnitudes.items()}
+
+
 @torch.no_grad()
-def prune_second_order(
-    model: nn.Module,
+def prune(
+    layers: Mapping[str, tuple[Tensor, Tensor | None]],
     curvature: Mapping[str, Curvature],
     density: float,
-    *,
-    scope: str = "global",
-    floor: float = 0.0,
     rounds: int = ROUNDS,
+    select: Callable[[Tensors, float], Tensors] = global_threshold,
+    after_round: Callable[[], object] = lambda: None,
 ) -> None:
-    """Prune and refit ``model``, which is changed."""
-    linears = encoder_layers(model)
-    layers = {name: _Layer(linear, curvature[name]) for name, linear in linears.items()}
-    falling = max(1, round(_FALLING * rounds))
-    with progress.bar("Pruning and refitting", rounds, "round") as bar:
-        for step in range(rounds):
-            for layer in layers.values():
-                layer.fit()
-            if step <= falling + 1:
-                now = cubic_density((step + 1) / falling, 1, density)
-                keep = keep_top({name: layer.u.abs() for name, layer in layers.items()}, now, scope=scope, floor=floor)
-            for name, layer in layers.items():
-                layer.project(keep[name])
-            bar.update()
-    for name, layer in layers.items():
-        linear, weight = linears[name], layer.z / torch.outer(layer.g.units, layer.h.units)
-        if linear.bias is not None:
-            linear.bias.add_((linear.weight - weight) @ curvature[name].mean)  # the mean output stays where it was
-        linear.weight.copy_(weight)
-
-
-def saliency(model: nn.Module, curvature: Mapping[str, Curvature]) -> dict[str, Tensor]:
-    """By layer name, the root of the loss from removing each weight with no refit, not even of the bias."""
-    scores = {}
-    for name, layer in encoder_layers(model).items():
-        g, h, mean = curvature[name]
-        scores[name] = layer.weight.detach().abs() * torch.outer(g.units, h.units.hypot(mean))
-    return scores
+    """Prune and refit each layer's (weight, bias) in place, so that ``density`` of all the weights are left."""
+    solvers = {name: _ADMM(weight, curvature[name]) for name, (weight, _) in layers.items()}
+    falling = max(1, round(FALLING * rounds))
+    for step in range(rounds):
+        for solver in solvers.values():
+            solver.fit()
+        if step <= falling + 1:
+            now = density + (1 - density) * (1 - min((step + 1) / falling, 1)) ** 3
+            keep = select({name: solver.u.abs() for name, solver in solvers.items()}, now)
+        for name, solver in solvers.items():
+            solver.project(keep[name])
+        after_round()
+    for name, solver in solvers.items():
+        (weight, bias), (_, _, mean) = layers[name], curvature[name]
+        pruned = solver.z / torch.outer(solver.g_scale, solver.h_scale)
+        if bias is not None:
+            bias.add_((weight - pruned) @ mean)  # the mean output stays where it was
+        weight.copy_(pruned)

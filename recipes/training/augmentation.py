@@ -1,7 +1,7 @@
-"""Endless unlabelled text for a student, from a finite set of rows.
+"""Data augmentation: endless unlabelled text for distillation, from a finite set of rows.
 
 A student soon learns its teacher's answers on the rows themselves, and it is on other text that the two differ. So most
-rows are changed first (Tang et al., 2019; Jiao et al., 2020): a stretch is replaced by one from another row, and some
+rows are changed first (Tang et al., 2019; Jiao et al., 2020): a span is replaced by one from another row, and some
 tokens by their neighbours in the teacher's embedding table. That brings in words that no row has. A change may alter
 the right answer, which does no harm, since the teacher is asked about the changed text.
 """
@@ -19,7 +19,8 @@ from recipes.training.packed import Batch, quick_precision
 
 BATCH_TOKENS = 1024
 UNCHANGED = 0.5  # the chance that a row is left as it is, the first time that it is drawn
-SPLICED, MOST_SWAPPED = 0.5, 0.3
+SPAN_REPLACED = 0.5  # the chance that a changed row also has a span replaced
+MOST_REPLACED = 0.3  # the largest share of a row's tokens that are replaced by neighbours
 _NEIGHBOURS, _MOST_CANDIDATES = 24, 50_000
 _SORTED_TOGETHER = 4  # batches; more would save a little padding, and make each batch less varied
 
@@ -35,7 +36,7 @@ class DataAugmentation:
         self._candidates = self.rng.permutation(np.flatnonzero(self._ordinary))[:_MOST_CANDIDATES]
         table = encoder.words.weight.detach()[self._candidates]
         self._centre = table.mean(0)
-        self._directions = functional.normalize(table - self._centre, dim=1)
+        self._unit_vectors = functional.normalize(table - self._centre, dim=1)
         self._neighbours = np.full((len(self._ordinary), min(_NEIGHBOURS, len(table))), -1, np.int32)
 
     def batches(self, tokens: int = BATCH_TOKENS) -> Iterator[Batch]:
@@ -45,7 +46,7 @@ class DataAugmentation:
             while sum(self.texts[row].shape[1] for row in drawn) < _SORTED_TOGETHER * tokens:
                 drawn += self._draw(4)
             self._find_neighbours(np.concatenate([self.texts[row][0] for row in drawn]))
-            texts = sorted(map(self._varied, drawn), key=lambda text: text.shape[1])
+            texts = sorted(map(self._augmented, drawn), key=lambda text: text.shape[1])
             ends = np.cumsum([text.shape[1] for text in texts])
             places = (ends - 1) * max(1, ends[-1] // tokens) // ends[-1]
             for place in self.rng.permutation(np.unique(places)):
@@ -54,30 +55,30 @@ class DataAugmentation:
     def _draw(self, count: int) -> list[int]:
         return np.searchsorted(self._ends, self.rng.integers(self._ends[-1], size=count), "right").tolist()
 
-    def _varied(self, row: int) -> np.ndarray:
+    def _augmented(self, row: int) -> np.ndarray:
         text, new = self.texts[row], not self._drawn[row]
         if new and self.rng.random() < UNCHANGED:
             self._drawn[row] = True
             return text
-        text = self._swapped(text)
-        return self._spliced(text) if self.rng.random() < SPLICED else text
+        text = self._replace_tokens(text)
+        return self._replace_span(text) if self.rng.random() < SPAN_REPLACED else text
 
-    def _swapped(self, text: np.ndarray) -> np.ndarray:
+    def _replace_tokens(self, text: np.ndarray) -> np.ndarray:
         """A token is replaced alike wherever it is, so that a pair's two texts still share what they shared."""
         distinct, places = np.unique(text[0], return_inverse=True)
-        chosen = self._ordinary[distinct] & (self.rng.random(len(distinct)) < self.rng.uniform(0, MOST_SWAPPED))
+        chosen = self._ordinary[distinct] & (self.rng.random(len(distinct)) < self.rng.uniform(0, MOST_REPLACED))
         others = self._neighbours[distinct, self.rng.integers(self._neighbours.shape[1], size=len(distinct))]
         return np.stack([np.where(chosen, others, distinct)[places], text[1]])
 
-    def _spliced(self, text: np.ndarray) -> np.ndarray:
+    def _replace_span(self, text: np.ndarray) -> np.ndarray:
         donor = self.texts[self._draw(1)[0]]
-        (start, end), (first, last) = self._stretch(text[0]), self._stretch(donor[0])
+        (start, end), (first, last) = self._span(text[0]), self._span(donor[0])
         if start == end:
             return text
         ids = donor[0, first:last][: self._longest - text.shape[1] + end - start]
         return np.concatenate([text[:, :start], [ids, np.full_like(ids, text[1, start])], text[:, end:]], axis=1)
 
-    def _stretch(self, ids: np.ndarray) -> tuple[int, int]:
+    def _span(self, ids: np.ndarray) -> tuple[int, int]:
         """The ends of a random run of ordinary tokens."""
         ordinary = self._ordinary[ids]
         if not ordinary.any():
@@ -89,5 +90,5 @@ class DataAugmentation:
     def _find_neighbours(self, ids: np.ndarray) -> None:
         if len(ids := np.unique(ids[self._neighbours[ids, 0] < 0])):
             with quick_precision():
-                alike = (self.encoder.words.weight.detach()[ids] - self._centre) @ self._directions.T
+                alike = (self.encoder.words.weight.detach()[ids] - self._centre) @ self._unit_vectors.T
             self._neighbours[ids] = self._candidates[torch.topk(alike.float(), self._neighbours.shape[1]).indices]

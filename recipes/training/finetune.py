@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,12 +18,12 @@ from recipes.data import Data, load_data, sample_rows
 from recipes.data.squad import has_answers
 from recipes.errors import InputError, python_number, require_counts, require_positive, require_seed
 from recipes.models import Checkpoint, Model, load_checkpoint
-from recipes.models.checkpoint import quiet_transformers, token_limit
+from recipes.models.checkpoint import token_limit
 from recipes.models.heads import SEQUENCE, task_name
 from recipes.tasks import Classification, MultiLabel, Task, find_task
 from recipes.tasks.multi_label import are_flags, label_lists, listed_classes
-from recipes.training.resuming import run_resumably
-from recipes.training.running import require_empty, save_checkpoint, shared_arguments
+from recipes.training.running import require_empty, save_checkpoint
+from recipes.training.trainer import train
 
 
 def fine_tune(
@@ -69,14 +68,10 @@ def fine_tune(
     encoded = encode_labelled(
         rows, find_task(start.model.config, rows, head=SEQUENCE, task=task), start.tokenizer, limit
     )
-    with tempfile.TemporaryDirectory() as scratch, quiet_transformers(), ExitStack() as saved:
-        arguments = shared_arguments(
-            scratch, batch_size, num_train_epochs=epochs, learning_rate=learning_rate, seed=seed
-        )
-        trainer = transformers.Trainer(
-            start.model, arguments, transformers.DataCollatorWithPadding(start.tokenizer), encoded
-        )
-        trained = run_resumably(trainer, "Fine-tuning", until=saved)
+    arguments = {"batch_size": batch_size, "num_train_epochs": epochs, "learning_rate": learning_rate, "seed": seed}
+    with ExitStack() as saved:
+        padding = transformers.DataCollatorWithPadding(start.tokenizer)
+        trained = train(start.model, encoded, arguments, until=saved, data_collator=padding)
         tuned = Checkpoint(f"{start.name}, fine-tuned", trained, start.tokenizer)
         if out is not None:
             save_checkpoint(tuned, Path(out).expanduser())

@@ -1,10 +1,13 @@
-"""Remove whole heads, feed-forward units and hidden directions, so that the model is truly smaller."""
+"""Structured pruning of a whole encoder: fewer heads, fewer feed-forward neurons and a smaller hidden size.
 
-from recipes.prune.encoder.allocation import allocate
-from recipes.prune.encoder.fitting import least_squares, refit
+The steps are ``collect_statistics``, ``rank_sublayers``, ``measure_latency``, ``allocate`` and ``refit``.
+"""
+
+from recipes.prune.encoder.allocation import allocate, rank_sublayers
+from recipes.prune.encoder.fitting import refit
 from recipes.prune.encoder.latency import Latency, measure_latency
 from recipes.prune.encoder.moments import CalibrationStatistics, collect_statistics
-from recipes.prune.encoder.ranking import Ranking, rank, rank_sublayers
+from recipes.prune.structured import Ranking
 
 __all__ = [
     "CalibrationStatistics",
@@ -12,9 +15,7 @@ __all__ = [
     "Ranking",
     "allocate",
     "collect_statistics",
-    "least_squares",
     "measure_latency",
-    "rank",
     "rank_sublayers",
     "refit",
 ]

@@ -1,58 +1,46 @@
-"""Spend a budget of time on the heads and units that are worth most: a knapsack, solved by dynamic programming.
-
-Each sublayer offers several sizes, each with a loss and a latency, and exactly one is taken (Frantar and Alistarh,
-2022, SPDY). The size 0 saves the sublayer's fixed price too, so sublayers go whole where that is cheaper.
-"""
+"""Rank the heads and neurons of each of a model's sublayers, and choose how many stay within a latency budget."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
+import torch
 
-from recipes.models.shapes import Shape
+from recipes.models.shapes import Shape, require_encoder
 from recipes.prune.encoder.latency import Latency
-from recipes.prune.encoder.ranking import Ranking
+from recipes.prune.encoder.moments import CalibrationStatistics
+from recipes.prune.structured import Ranking, knapsack, rank
+from recipes.training.calibration import damped
+from recipes.training.packed import sublayers
 
-_SLOTS = 2000  # that the budget is cut into
+_COVARIANCE_DAMPING, _FISHER_DAMPING = 0.05, 0.1
+
+
+def rank_sublayers(model: Any, found: CalibrationStatistics) -> list[Ranking]:
+    """For attention and feed-forward in turn. The losses are those of the model's outputs, so they can be compared."""
+    rankings = []
+    for sublayer, moments in zip(sublayers(require_encoder(model)), found.written, strict=True):
+        root = torch.linalg.cholesky(damped(moments.curvature(), _FISHER_DAMPING))
+        weight = root.T @ sublayer.writer.weight.detach()
+        rankings.append(rank(weight, damped(moments.covariance(), _COVARIANCE_DAMPING), sublayer.size))
+    return rankings
 
 
 def allocate(rankings: Sequence[Ranking], latency: Latency, width: int, seconds: float) -> tuple[float, Shape] | None:
-    """The least loss of any shape of this width that takes ``seconds`` or less, and that shape. None if none does.
+    """The least loss of any shape of hidden size ``width`` that takes ``seconds`` or less, and that shape; or None.
 
-    ``rankings`` are for attention and feed-forward in turn. One head always stays, so that tokens meet somewhere.
+    ``rankings`` are for attention and feed-forward in turn. One head always stays, or no token would see another.
     """
     layers, found = len(rankings) // 2, []
     # What a layer costs may depend on which is the last with attention, so each is tried.
     for last in (layer for layer in range(layers) if len(rankings[2 * layer].order)):
-        menus = []
+        options = []
         for index, ranking in enumerate(rankings):
             layer, attention = index // 2, index % 2 == 0
             sizes = [n for n in ranking.losses if not attention or layer < last or (n > 0) == (layer == last)]
             first_only = latency.first_only and layer >= last
-            menus.append([(n, ranking.losses[n], latency.sublayer(attention, first_only, width, n)) for n in sizes])
-        if best := _knapsack(menus, seconds - latency.base(width, last if latency.first_only else layers)):
+            options.append([(n, ranking.losses[n], latency.sublayer(attention, first_only, width, n)) for n in sizes])
+        if best := knapsack(options, seconds - latency.base(width, last if latency.first_only else layers)):
             found.append((best[0], Shape(width, best[1][0::2], best[1][1::2])))
     return min(found, key=lambda each: each[0], default=None)
-
-
-def _knapsack(menus: list[list[tuple[int, float, float]]], budget: float) -> tuple[float, tuple[int, ...]] | None:
-    """One (size, loss, cost) from each menu."""
-    if budget <= 0:
-        return None
-    least, choices = np.zeros(_SLOTS + 1), []  # the least loss so far, for each number of slots
-    for menu in menus:
-        slots = [min(round(cost / budget * _SLOTS), _SLOTS + 1) for _, _, cost in menu]
-        table = np.full((len(menu), _SLOTS + 1), np.inf)
-        for row, (_, loss, _), used in zip(table, menu, slots, strict=True):
-            row[used:] = least[: _SLOTS + 1 - used] + loss
-        least = table.min(0)
-        choices.append((menu, slots, table.argmin(0)))
-    if np.isinf(least[-1]):
-        return None
-    sizes: list[int] = []
-    left = _SLOTS
-    for menu, slots, chosen in reversed(choices):
-        sizes.insert(0, menu[chosen[left]][0])
-        left -= slots[chosen[left]]
-    return float(least[-1]), tuple(sizes)

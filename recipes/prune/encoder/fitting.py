@@ -1,13 +1,13 @@
 """Build the smaller model, and fit its weights by least squares to do what the larger one did (Kwon et al., 2022).
 
-The two run side by side on the survey's text, one sublayer at a time. Each writing layer is fitted from the activations
-that the *new* model has, to the sum that the old one has. So it makes up for its own removed heads or units, and for
-the errors of every sublayer before it.
+The two run side by side on the calibration set, one sublayer at a time. Each sublayer's output layer is fitted from
+the activations that the *new* model has, to the residual sum that the old one has. So it makes up for its own removed
+heads or neurons, and for the errors of every sublayer before it.
 
-To narrow the model, its state becomes ``A @ x``, for the ``A`` that keeps the directions that matter. Writing layers
-are multiplied by ``A``, and reading layers by the best linear guess of the old state from the new. LayerNorm would now
-divide by the length of what is kept, which varies far more than that of the whole. So the biases add a constant
-``ballast`` as long as what was left out, in a direction of its own.
+To reduce the hidden size, the state ``x`` becomes ``A @ x``, where ``A`` keeps its principal components. Layers that
+write to the state are multiplied by ``A``, and those that read it by the best linear estimate of the old state from the
+new. LayerNorm would now divide by the length of what is kept, which varies far more than that of the whole. So the
+biases add a constant offset, orthogonal to what is kept and as long as what was left out.
 """
 
 from __future__ import annotations
@@ -21,45 +21,31 @@ from torch.nn import functional
 
 from recipes.models import Encoder
 from recipes.models.shapes import Shape, blank, require_encoder
-from recipes.prune.encoder.moments import CalibrationStatistics, damped
-from recipes.prune.encoder.principal_components import shared_directions
-from recipes.prune.encoder.ranking import Ranking, columns
+from recipes.prune.encoder.moments import CalibrationStatistics
+from recipes.prune.encoder.principal_components import shared_components
+from recipes.prune.structured import Ranking, columns, least_squares
 from recipes.training import packed
 
-_RIDGE = 0.02
 
-
-def least_squares(x: Tensor, y: Tensor, weights: Tensor, prior: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight and bias of the linear layer that best takes rows of ``x`` to ``y``. Where the rows don't tell, the
-    weight stays near ``prior``."""
-    weights = (weights / weights.sum().clamp(min=1e-30))[:, None]
-    x_mean, y_mean = (x * weights).sum(0), (y * weights).sum(0)
-    x, y = (x - x_mean) * weights.sqrt(), (y - y_mean) * weights.sqrt()
-    covariance, rows = x.T @ x, 1 / float(weights.square().sum().clamp(min=1e-30))
-    ridge = _RIDGE + x.shape[1] / rows / 4  # few rows for many activations would be fitted exactly, noise and all
-    weight = prior + torch.linalg.solve(damped(covariance, ridge), x.T @ y - covariance @ prior.T).T
-    return weight, y_mean - weight @ x_mean
-
-
-class _Narrowing:
-    """The map from the old state to the new. It is the identity if the width stays."""
+class _Reduction:
+    """The map ``A`` from the old state to the new. It is the identity if the hidden size stays."""
 
     def __init__(self, found: CalibrationStatistics, old: int, new: int) -> None:
         self.active, self.matrix, self.direction = new < old, torch.eye(old), torch.zeros(new)
         if self.active:
-            # LayerNorm removes the direction of all ones, and the ballast takes another. Turning the rest at random
+            # LayerNorm removes the direction of all ones, and the offset takes another. Rotating the rest at random
             # gives all channels a like range, which suits int8.
-            turn = torch.randn(new, new, generator=torch.Generator().manual_seed(0))
-            turn[:, 0] = 1
-            turn = torch.linalg.qr(turn).Q
-            kept = torch.linalg.qr(shared_directions(found)[1][:, : new - 2]).Q
-            self.matrix, self.direction = turn[:, 2:] @ kept.T, turn[:, 1]
+            rotation = torch.randn(new, new, generator=torch.Generator().manual_seed(0))
+            rotation[:, 0] = 1
+            rotation = torch.linalg.qr(rotation).Q
+            kept = torch.linalg.qr(shared_components(found)[:, : new - 2]).Q
+            self.matrix, self.direction = rotation[:, 2:] @ kept.T, rotation[:, 1]
 
     def __call__(self, x: Tensor) -> Tensor:
         return x @ self.matrix.T if self.active else x
 
     def before_norm(self, total: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """What is kept of a sum that LayerNorm is about to read, and the ballast."""
+        """What is kept of a sum that LayerNorm is about to read, and the offset."""
         if not self.active:
             return total, self.direction
         total = total - total.mean(1, keepdim=True)
@@ -68,75 +54,77 @@ class _Narrowing:
         return kept, self.direction * (left_out.median().clamp(min=0).sqrt() if len(left_out) else 0)
 
     def back(self, new: Tensor, old: Tensor, weights: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The weight and bias that estimate the old state from the new."""
         return least_squares(new, old, weights, self.matrix.T) if self.active else None
 
 
 @torch.no_grad()
 def refit(model: Any, found: CalibrationStatistics, rankings: Sequence[Ranking], shape: Shape) -> Any:
-    """A new model of this shape, which is nowhere larger than that of ``model``. ``model`` is not changed."""
+    """A new model of this shape, which is nowhere larger than that of ``model``. ``model`` is not changed.
+
+    Below, ``x`` is the old model's hidden state, ``z`` the new model's, and ``weights`` how much each token counts.
+    """
     smaller = blank(model, shape)
     old, new, batches = require_encoder(model), require_encoder(smaller), found.batches
-    narrow = _Narrowing(found, old.words.embedding_dim, shape.width)
+    reduce = _Reduction(found, old.words.embedding_dim, shape.width)
     counts = [len(batch.ids) for batch in batches]
     weights = torch.cat([(torch.arange(len(batch.ids)) < batch.count).float() for batch in batches])
     firsts = torch.cat([batch.rows[:, 0] + sum(counts[:i]) for i, batch in enumerate(batches)])
 
     def run(sublayer: packed.Sublayer, x: Tensor) -> tuple[Tensor, Tensor]:
         parts = x.split(counts if len(x) == sum(counts) else [len(batch.rows) for batch in batches])
-        going_on, activations = zip(*map(sublayer.activations, parts, batches), strict=True)
-        return torch.cat(going_on), torch.cat(activations).float()
+        residuals, activations = zip(*map(sublayer.activations, parts, batches), strict=True)
+        return torch.cat(residuals), torch.cat(activations).float()
 
-    def like(z: Tensor, x: Tensor) -> Tensor:
-        """The new model may go on with the first tokens alone sooner than the old."""
+    def rows_like(z: Tensor, x: Tensor) -> Tensor:
+        """The rows of ``x`` that ``z`` has. The new model may drop all but the first tokens sooner than the old."""
         return x if len(x) == len(z) else x[firsts]
 
     total = torch.cat([packed.summed_embeddings(old, batch) for batch in batches])
-    x, (kept, ballast) = old.embedding_norm(total), narrow.before_norm(total, weights)
-    _narrow_tables(old, new, narrow, ballast)
-    z = _fit_norm(new.embedding_norm, old.embedding_norm, kept + ballast, narrow, x, weights)
+    x, (kept, offset) = old.embedding_norm(total), reduce.before_norm(total, weights)
+    _reduce_embeddings(old, new, reduce, offset)
+    z = _fit_norm(new.embedding_norm, old.embedding_norm, kept + offset, reduce, x, weights)
     pairs = zip(packed.sublayers(old), packed.sublayers(new), rankings, strict=True)
     for index, (before, after, ranking) in enumerate(pairs):
-        run_size = before.writer.in_features // max(before.size, 1)
-        keep = columns(ranking.order[: after.size].sort().values, run_size)
-        back = narrow.back(z, like(z, x), weights) if after.size else None
+        group_size = before.writer.in_features // max(before.size, 1)
+        keep = columns(ranking.order[: after.size].sort().values, group_size)
+        back = reduce.back(z, rows_like(z, x), weights) if after.size else None
         for source, target in zip(before.readers, after.readers, strict=True):
             if after.size:
                 _assign(target, *_reading(source.weight[keep], source.bias[keep], back))
         with packed.quick_precision():
             total, (z, activations) = before.total(*run(before, x)), run(after, z)
         x = before.norm(total)
-        weights = like(z, torch.cat([each[index] for each in found.weights]))
-        weights = weights + 0.1 * weights.mean() * (weights > 0)
-        kept, ballast = narrow.before_norm(like(z, total), weights)
-        prior = narrow(before.writer.weight[:, keep].T).T
-        _assign(after.writer, *least_squares(activations, kept + ballast - z, weights, prior))
-        z = _fit_norm(after.norm, before.norm, after.total(z, activations), narrow, like(z, x), weights)
-    _fit_head(old, new, like(z, x), z, narrow.back(z, like(z, x), weights), weights)
+        weights = rows_like(z, torch.cat([each[index] for each in found.weights]))
+        weights = weights + 0.1 * weights.mean() * (weights > 0)  # no token with a gradient counts for next to nothing
+        kept, offset = reduce.before_norm(rows_like(z, total), weights)
+        prior = reduce(before.writer.weight[:, keep].T).T
+        _assign(after.writer, *least_squares(activations, kept + offset - z, weights, prior))
+        z = _fit_norm(after.norm, before.norm, after.total(z, activations), reduce, rows_like(z, x), weights)
+    _fit_head(old, new, rows_like(z, x), z, reduce.back(z, rows_like(z, x), weights), weights)
     return smaller
 
 
-def _narrow_tables(old: Encoder, new: Encoder, narrow: _Narrowing, ballast: Tensor) -> None:
+def _reduce_embeddings(old: Encoder, new: Encoder, reduce: _Reduction, offset: Tensor) -> None:
     for source, target in ((old.words, new.words), (old.positions, new.positions), (old.segments, new.segments)):
         if source is not None and target is not None:
-            table = source.weight - source.weight.mean(1, keepdim=True) if narrow.active else source.weight
-            target.weight.copy_(narrow(table))
-    new.positions.weight.add_(ballast)
+            table = source.weight - source.weight.mean(1, keepdim=True) if reduce.active else source.weight
+            target.weight.copy_(reduce(table))
+    new.positions.weight.add_(offset)
 
 
 def _fit_norm(
-    norm: nn.LayerNorm, source: nn.LayerNorm, total: Tensor, narrow: _Narrowing, x: Tensor, weights: Tensor
+    norm: nn.LayerNorm, source: nn.LayerNorm, total: Tensor, reduce: _Reduction, x: Tensor, weights: Tensor
 ) -> Tensor:
-    """Set the norm's weight and bias, and return its output. Turned channels have no gain of their own to inherit."""
-    if not narrow.active:
+    """Set the norm's weight and bias, and return its output. Rotated channels have no gain of their own to inherit."""
+    if not reduce.active:
         _assign(norm, source.weight, source.bias)
         return norm(total)
     weights = (weights / weights.sum().clamp(min=1e-30))[:, None]
-    found, wanted = functional.layer_norm(total, total.shape[1:], eps=norm.eps), narrow(x)
+    found, wanted = functional.layer_norm(total, total.shape[1:], eps=norm.eps), reduce(x)
     means = [(each * weights).sum(0) for each in (found, wanted)]
-    spreads = [
-        ((each - mean).square() * weights).sum() + 1e-12 for each, mean in zip((found, wanted), means, strict=True)
-    ]
-    gain = (spreads[1] / spreads[0]).sqrt()
+    variances = [(each.square() * weights).sum() + 1e-12 for each in (found - means[0], wanted - means[1])]
+    gain = (variances[1] / variances[0]).sqrt()
     _assign(norm, gain.expand_as(norm.weight), means[1] - gain * means[0])
     return norm(total)
 
@@ -149,20 +137,20 @@ def _fit_head(
         for source, target in zip(reversed(sources), reversed(targets[back is not None :]), strict=False):
             target.load_state_dict(source.state_dict())
         if back is not None:
-            ways = len(old.embedder.settings.pooling)
-            weight, bias = back = torch.block_diag(*[back[0]] * ways), back[1].repeat(ways)
+            poolings = len(old.embedder.settings.pooling)
+            weight, bias = back = torch.block_diag(*[back[0]] * poolings), back[1].repeat(poolings)
             if len(sources) == len(targets):
                 weight, bias = _reading(sources[0][0].weight, sources[0][0].bias, back)
             _assign(targets[0][0], weight, bias)
     elif old.pooler is None:
         _assign(new.classifier, *_reading(old.classifier.weight, old.classifier.bias, back))
-    else:  # the pooler has as many units as the state is wide
-        units = packed.pooled(old, x)
-        effect = units.std(0, correction=0) * old.classifier.weight.norm(dim=0)
+    else:  # the pooler has as many neurons as the hidden size
+        neurons = packed.pooled(old, x)
+        effect = neurons.std(0, correction=0) * old.classifier.weight.norm(dim=0)
         keep = effect.topk(new.pooler.out_features).indices.sort().values
         _assign(new.pooler, *_reading(old.pooler.weight[keep], old.pooler.bias[keep], back))
-        prior, alike = old.classifier.weight[:, keep], (weights > 0).float()
-        _assign(new.classifier, *least_squares(packed.pooled(new, z), old.classifier(units), alike, prior))
+        prior, weights = old.classifier.weight[:, keep], (weights > 0).float()
+        _assign(new.classifier, *least_squares(packed.pooled(new, z), old.classifier(neurons), weights, prior))
 
 
 def _reading(weight: Tensor, bias: Tensor | None, back: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:

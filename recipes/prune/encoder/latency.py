@@ -1,6 +1,6 @@
 """What a shape costs on this machine: time a few int8 graphs, and fit a linear model of their parts to the times.
 
-Counting weights would miss what decides among small models. Each sublayer has a fixed price, attention grows with the
+Counting weights would miss what matters in small models. Each sublayer has a fixed cost, attention grows with the
 square of the length, and a layer that only the first token passes through is nearly free.
 """
 
@@ -24,15 +24,15 @@ from recipes.runtime.direct import write_direct
 from recipes.runtime.graph import Graph
 from recipes.tensor import Int8Plan, round_weights
 
-PROBES = 24
+PROBES = 24  # graphs that are timed
 _VOCABULARY = 32
 
 
 @dataclass(frozen=True)
 class Latency:
-    """Seconds for one call of the graph."""
+    """Seconds for one call of the graph. ``width`` is the hidden size, and ``size`` a sublayer's heads or neurons."""
 
-    prices: np.ndarray  # of each of the terms below
+    prices: np.ndarray  # the linear model's coefficients, one for each of the terms below
     first_only: bool  # whether the head reads the first token alone
 
     def base(self, width: int, layers: int) -> float:
@@ -46,7 +46,7 @@ class Latency:
 
 
 def weight_count(head: int) -> Latency:
-    """Prices that count the weights in the layers, for a budget of bytes. ``head`` is the size of a head."""
+    """A cost that counts the layers' weights, for a budget of bytes. ``head`` is the size of a head."""
     prices = np.zeros(13)
     prices[[5, 8]] = 4 * head, 2  # the terms of size times width, for attention and for feed-forward
     return Latency(prices, first_only=False)
@@ -67,9 +67,9 @@ def measure_latency(
     taken = np.log(list(times.values()))
     typical = np.exp(np.median(taken - taken.mean(0), axis=1)) * np.exp(taken.mean(0)).mean()
     terms = np.stack([_terms(shape, first_only) for shape in shapes]) / typical[:, None]  # to fit relative errors
-    units = terms.max(0) + 1e-30
+    scales = terms.max(0) + 1e-30
     # The fit alone may find a part free, whose time is lost in the noise. Nothing is, and a free part would never go.
-    prices = nnls(terms / units, np.ones(len(shapes)))[0].clip(min=0.01) / units
+    prices = nnls(terms / scales, np.ones(len(shapes)))[0].clip(min=0.01) / scales
     return Latency(np.where(terms.any(0), prices, 0), first_only)
 
 
@@ -78,6 +78,7 @@ def _base_terms(width: int, layers: int) -> np.ndarray:
 
 
 def _sublayer_terms(attention: bool, first_only: bool, width: int, size: int) -> np.ndarray:
+    """Terms 3-5 are for attention and 6-8 for feed-forward; 9-10 and 11-12 are the same for the first token alone."""
     terms = np.zeros(13)
     if first_only:
         at, values = 9 if attention else 11, [size > 0, size * width]
@@ -91,9 +92,9 @@ def _terms(shape: Shape, first_only: bool) -> np.ndarray:
     layers = len(shape.heads)
     last = max((i for i, heads in enumerate(shape.heads) if heads), default=layers) if first_only else layers
     terms = _base_terms(shape.width, last)
-    for layer, (heads, units) in enumerate(zip(shape.heads, shape.units, strict=True)):
+    for layer, (heads, neurons) in enumerate(zip(shape.heads, shape.units, strict=True)):
         terms += _sublayer_terms(True, layer >= last, shape.width, heads)
-        terms += _sublayer_terms(False, layer >= last, shape.width, units)
+        terms += _sublayer_terms(False, layer >= last, shape.width, neurons)
     return terms
 
 
@@ -101,11 +102,12 @@ def _probe_shapes(whole: Shape, size: int) -> list[Shape]:
     """Short models, from nearly empty layers to half-full ones, which is where the choices are made."""
     rng, shapes = np.random.default_rng(0), []
     for _ in range(PROBES):
-        layers, (of_heads, of_units) = int(rng.integers(1, 4)), rng.choice([0.05, 0.2, 0.6], 2)
+        layers, (of_heads, of_neurons) = int(rng.integers(1, 4)), rng.choice([0.05, 0.2, 0.6], 2)
         heads = np.ceil(max(whole.heads) * of_heads * rng.uniform(0.5, 1.5, layers)) * (rng.random(layers) < 0.75)
-        units = np.ceil(max(whole.units) * of_units * rng.uniform(0.2, 1, layers) / 16) * (rng.random(layers) < 0.75)
+        neurons = 16 * np.ceil(max(whole.units) * of_neurons * rng.uniform(0.2, 1, layers) / 16)
+        neurons *= rng.random(layers) < 0.75
         heads[-1], width = max(heads[-1], 1), size * int(np.ceil(whole.width / size * rng.choice([0.2, 0.5, 1])))
-        shapes.append(Shape(width, tuple(map(int, heads)), tuple(16 * int(n) for n in units)))
+        shapes.append(Shape(width, tuple(map(int, heads)), tuple(map(int, neurons))))
     return shapes
 
 

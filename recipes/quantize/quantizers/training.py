@@ -1,9 +1,7 @@
-"""Train a transformer with a quantizer attached to give the outputs of the float original, on ``Trainer``."""
+"""Quantization-aware training by distillation: a model with a quantizer attached learns from the float original."""
 
 from __future__ import annotations
 
-import copy
-import tempfile
 from numbers import Real
 from typing import Any
 
@@ -11,20 +9,9 @@ import torch
 
 from recipes.errors import InputError, require_counts, require_positive, require_seed
 from recipes.quantize.quantizers.base import BaseQuantizer
-from recipes.training import DistillationTrainer, Examples
-from recipes.training.resuming import run_resumably
-from recipes.training.running import shared_arguments
-
-
-class _Trainer(DistillationTrainer):
-    quantizer: BaseQuantizer
-    penalty: float  # for each MB
-
-    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
-        loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
-        if self.penalty:
-            loss = loss + self.penalty * self.quantizer.model_size()
-        return (loss, outputs) if return_outputs else loss
+from recipes.training import Examples
+from recipes.training.running import launched
+from recipes.training.trainer import train
 
 
 def distil_quantized(
@@ -42,7 +29,7 @@ def distil_quantized(
 ) -> None:
     """Train ``quantizer.model`` and the quantizer's own parameters, in place. It ends on the CPU, in eval mode.
 
-    The loss is the distance from ``teacher``, a model without the quantizer, plus ``penalty * model_size()``.
+    The loss is the distance from ``teacher``, a model without the quantizer, plus ``penalty`` for each MB.
     No label is read. ``quantizer_rate`` is high, so that bits can move far in a few hundred steps.
     """
     require_counts(steps=steps, batch_size=batch_size)
@@ -55,23 +42,20 @@ def distil_quantized(
     student = quantizer.model
     if teacher is student:
         raise InputError("The teacher is the model being trained. Attach the quantizer to copy.deepcopy(model).")
-    with tempfile.TemporaryDirectory() as scratch:
+    student.to(launched().device)
+    optimizer = torch.optim.Adam(student.parameters(), learning_rate, eps=1e-12, fused=True)
+    quantizer.setup_optimizer(optimizer, quantizer_rate)
+    train(
+        student,
+        examples.inputs,
         # Clipping would cost a pass over every gradient, and Adam bounds the steps already.
-        arguments = shared_arguments(scratch, batch_size, max_steps=steps, max_grad_norm=0, seed=seed)
-        student.to(arguments.device)
-        optimizer = torch.optim.Adam(student.parameters(), learning_rate, eps=1e-12, fused=True)
-        quantizer.setup_optimizer(optimizer, quantizer_rate)
-        trainer = _Trainer(
-            student,
-            arguments,
-            train_dataset=examples.inputs,
-            processing_class=examples.tokenizer,
-            optimizers=(optimizer, None),
-            teacher=teacher if teacher.device == student.device else copy.deepcopy(teacher).to(student.device),
-            outputs=examples.outputs,
-            hidden_weight=hidden_weight,
-        )
-        trainer.quantizer, trainer.penalty = quantizer, penalty
-        settings = quantizer, list(quantizer._by_name), penalty, learning_rate, quantizer_rate, hidden_weight
-        run_resumably(trainer, "Distilling", *settings)
+        {"batch_size": batch_size, "max_steps": steps, "max_grad_norm": 0, "seed": seed},
+        key=(quantizer, list(quantizer._by_name), penalty, learning_rate, quantizer_rate, hidden_weight),
+        teacher=teacher,
+        outputs=examples.outputs,
+        hidden_weight=hidden_weight,
+        penalty=(lambda: penalty * quantizer.model_size()) if penalty else None,
+        processing_class=examples.tokenizer,
+        optimizers=(optimizer, None),
+    )
     student.cpu().zero_grad()
