@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from tiny import make_model
 
 from recipes import InputError
-from recipes.models import hub, load_checkpoint
+from recipes.models import load_checkpoint, sources
 from recipes.models.sources import find_file
 
 NAME, COMMIT = "some/model", "0" * 40
@@ -26,7 +26,7 @@ def point_at(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", endpoint := f"http://127.0.0.1:{port}")
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        hub._answers.cache_clear()
+        sources._answers.cache_clear()
 
     return point
 
@@ -64,7 +64,7 @@ def answer(point_at):
 
 @pytest.fixture(params=["refusing", "silent"])
 def no_network(request, point_at, monkeypatch):
-    monkeypatch.setattr(hub, "PATIENCE", 0.2)
+    monkeypatch.setattr(sources, "HUB_TIMEOUT", 0.2)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         if request.param == "silent":
@@ -80,7 +80,7 @@ def test_a_failing_hub_is_not_taken_to_lack_a_file(cached, answer, status):
         find_file(NAME, "sentence_bert_config.json")
 
 
-def test_a_404_means_absent_and_is_remembered(cached, answer):
+def test_a_404_means_absent_and_is_cached(cached, answer):
     for status in (404, 503):
         answer(status)
         assert find_file(NAME, "1_Pooling/config.json") is None

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
+from recipes.errors import printable
 from recipes.goals.snippets import snippet
 from recipes.measure import Report, render
 from recipes.tasks import Classification, QuestionAnswering, Regression, Task, TokenClassification
@@ -72,8 +72,6 @@ _TRANSFORMERS = (
     "def tokenize(texts):\n    return tokenizer(texts, padding=True, truncation=True, return_attention_mask=True)\n",
 )
 _OFFSET_IMPORTS = "import re\nimport unicodedata\nfrom types import SimpleNamespace\nfrom typing import Any\n"
-# Control characters, and the lone surrogates that stand for the bytes of a file name that is not UTF-8.
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def readme(report: Report, *, pairs: bool, classes: Sequence[str], task: Task | None = None) -> str:
@@ -88,14 +86,14 @@ def readme(report: Report, *, pairs: bool, classes: Sequence[str], task: Task | 
     windowed = isinstance(task, QuestionAnswering | TokenClassification)
     if windowed and not light:
         imports = _OFFSET_IMPORTS
-    pieces = any(name.endswith((".model", ".spm")) for name in report.files)
+    sentencepiece = any(name.endswith((".model", ".spm")) for name in report.files)
     small = report.goal == "size"
     return _PAGE.format(
         first=_UNPACK * small,
         graph="fast.onnx" if small else "model.onnx",
         measured="on `model.h5`" if small else f"with `batch_size={report.batch_size}`",
-        table=_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], render.markdown(report)),
-        library="tokenizers" if light else "transformers" + " sentencepiece protobuf" * pieces,
+        table=printable(render.markdown(report)).replace("\t", r"\t"),
+        library="tokenizers" if light else "transformers" + " sentencepiece protobuf" * sentencepiece,
         imports=imports,
         load=load,
         use=use if windowed else f"{tokenize}\n\n{use}",

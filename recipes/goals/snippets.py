@@ -1,4 +1,8 @@
-"""For each task, the code in ``out/README.md`` that takes the place of the user's own call."""
+"""For each task, the code in ``out/README.md`` that takes the place of the user's own call.
+
+That code must run with NumPy, ONNX Runtime and a tokenizer alone, so it is put together from the templates below.
+They are filled by ``str.format``, and so their own braces are doubled. tests/test_serving.py runs the results.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from recipes.tasks import ClassTask, Embedding, MultiLabel, QuestionAnswering, R
 from recipes.tasks.cross_encoder import CrossEncoding
 from recipes.tasks.token_classification import WORD, TokenClassification
 
+# Checking the inputs, and batching them.
 _LISTED = '''\
 def listed(items, what="a text", fits=lambda item: isinstance(item, str)):
     """A string, a list, a tuple, a generator, an array or a Series, as a list. Anything else is refused."""
@@ -57,6 +62,7 @@ def by_length(lengths, size):
 
 
 '''
+# Tasks that read each input once, cut at max_length.
 _PREDICT = '''\
 def predict(texts, batch_size={batch_size}):
     """{returns} for each {item}. Each is cut at {max_length} tokens."""
@@ -137,7 +143,8 @@ queries = encode(["Who keeps bees?"]{query})
 documents = encode(["Ada grows figs.", "Omar keeps bees."]{document})
 print(queries.shape, documents.shape)  # compare them by {similarity}
 '''
-# How a tokenizer.json gives an uncut input. Other tokenizers get the source of recipes.tasks.offsets.
+# Tasks that read a long input in overlapping windows. A tokenizer with no tokenizer.json gets the source of
+# recipes.tasks.offsets in place of _LOCATE.
 _LOCATE = """\
 def locate(tokenizer, *texts):
     return tokenizer.encode(*(text if isinstance(text, str) else " ".join(text) for text in texts))

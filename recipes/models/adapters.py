@@ -14,8 +14,8 @@ import transformers
 from recipes.errors import InputError, first_line
 from recipes.models import heads
 from recipes.models.calling import made_up_outputs, with_named_outputs
-from recipes.models.leftovers import LOAD_IT
 from recipes.models.sources import find_file, load_config, loading, quiet_transformers, read_json
+from recipes.models.weights import USE_OWN_CLASS
 
 MERGED = "The adapter was merged into a copy of its base model."
 _HEADS = {
@@ -29,9 +29,12 @@ _PREFIX = "base_model.model."  # of every key that peft saves
 
 @dataclass(frozen=True)
 class Adapter:
+    """An adapter's folder or hub name, and that of the model that it is for."""
+
     source: str
     base: str
     head: str | None
+    replicates_layers: bool
 
     def config(self, trust_code: bool) -> Any:
         """The one saved with the adapter, or else the base's with as many classes as the saved head has."""
@@ -45,7 +48,7 @@ class Adapter:
         if find_file(self.source, "config.json"):
             own = load_config(self.source, trust_code)
             # The base is loaded at its own size, and grows as the adapter is merged.
-            sizes = ("vocab_size", *["num_hidden_layers"] * bool(self._settings().get("layer_replication")))
+            sizes = ("vocab_size", *["num_hidden_layers"] * self.replicates_layers)
             own.update({name: getattr(config, name) for name in sizes if hasattr(config, name)})
             return own
         weights = self._weights()
@@ -74,12 +77,9 @@ class Adapter:
         if extra := sorted(set(saved) - known):
             raise InputError(
                 f"The adapter {self.source} has weights that are left over in a {type(base).__name__}: "
-                f"{', '.join(extra[:4])}. {LOAD_IT}"
+                f"{', '.join(extra[:4])}. {USE_OWN_CLASS}"
             )
         return merged(model), [key for key in untrained if key not in saved]
-
-    def _settings(self) -> dict[str, Any]:
-        return read_json(self.source, "adapter_config.json")
 
     def _folder(self) -> str:
         """Where its files are on this machine, so that peft needs no network."""
@@ -103,7 +103,7 @@ class Adapter:
 
 
 def find_adapter(source: str, base_model: str | os.PathLike[str] | None) -> Adapter | None:
-    if not find_file(source, "adapter_config.json", first=True):
+    if not find_file(source, "adapter_config.json", latest=True):
         if base_model is not None:
             raise InputError(f"base_model is for an adapter, and {source} has no adapter_config.json. Leave it out.")
         return None
@@ -119,14 +119,14 @@ def find_adapter(source: str, base_model: str | os.PathLike[str] | None) -> Adap
             f"{source} is an adapter for revision {revision!r} of {base}, and only the latest is fetched by name. Run "
             f"`hf download {base} --revision {revision} --local-dir base`, and pass base_model='base'."
         )
-    trained_as = (settings.get("auto_mapping") or {}).get("base_model_class", "")
-    if trained_as and not hasattr(transformers, trained_as) and not _has_code(base):
+    base, trained_as = os.path.expanduser(base), (settings.get("auto_mapping") or {}).get("base_model_class", "")
+    is_unknown = trained_as and not hasattr(transformers, trained_as)
+    if is_unknown and "auto_map" not in (read_json(base, "config.json") or {}):  # the base may bring its own code
         raise InputError(
-            f"{source} is an adapter for a {trained_as}, a class that transformers doesn't have. {LOAD_IT}"
+            f"{source} is an adapter for a {trained_as}, a class that transformers doesn't have. {USE_OWN_CLASS}"
         )
-    return Adapter(
-        source, os.path.expanduser(base), _HEADS.get(settings.get("task_type")) or heads.named_head([trained_as])
-    )
+    head = _HEADS.get(settings.get("task_type")) or heads.named_head([trained_as])
+    return Adapter(source, base, head, bool(settings.get("layer_replication")))
 
 
 def is_loaded_adapter(model: Any) -> bool:
@@ -155,10 +155,6 @@ def merged(model: Any) -> Any:
             "share weights. Enable it, or train a plain LoRA adapter."
         )
     return plain
-
-
-def _has_code(base: str | os.PathLike[str]) -> bool:
-    return "auto_map" in (read_json(os.path.expanduser(base), "config.json") or {})
 
 
 def _fit_vocabulary(base: Any, saved: dict[str, torch.Tensor]) -> None:

@@ -54,7 +54,7 @@ class Encoder:
 
     @property
     def first_only_from(self) -> int:
-        """The block from which on no other token is needed: the last with attention. If all are, one past the end."""
+        """The index of the block after whose attention only the first token is needed; past the end if all are."""
         attending = [index for index, block in enumerate(self.blocks) if block.heads]
         return attending[-1] if attending and self.reads_first else len(self.blocks)
 
@@ -93,7 +93,7 @@ def find_encoder(model: Any) -> Encoder | None:
 
 
 def encoder_parts(model: Any) -> Encoder | None:
-    """``find_encoder``, whatever hooks the model has."""
+    """Like ``find_encoder``, but for a model with hooks too."""
     embedder = model if isinstance(model, Embedder) else None
     network = model.base_model if embedder else model
     config, kind = network.config, type(network)
@@ -128,7 +128,7 @@ def encoder_parts(model: Any) -> Encoder | None:
 
 
 def network_layers(network: Any) -> list[tuple[Any, tuple[Any, ...]]]:
-    """Each layer of a transformers model, and its parts in the order of ``Block``. None for another family."""
+    """Each layer of a transformers model, and its parts in the order of ``Block``. Empty for another family."""
     base = network.base_model
     if type(base).__name__.removesuffix("Model") not in _FAMILIES:
         return []

@@ -25,7 +25,7 @@ def is_own(code: Any) -> bool:
 def own_code(model: nn.Module) -> str | None:
     """The first place where a hook, a ``forward`` or a layer of the user's takes part, in words."""
     for name, module in model.named_modules():
-        if any(map(is_own, _hooks(module))):
+        if any(map(is_own, hooks_of(module))):
             return f"a hook on {name or 'the model'}"
         if is_own(module.forward):
             return f"a forward of its own in {name or type(module).__name__}"
@@ -42,12 +42,17 @@ def takes(model: nn.Module, name: str) -> bool:
     return passes_on and (not inner or takes(inner[0], name))
 
 
+def copy_sharing_weights(model: Any) -> Any:
+    """A copy whose modules and hooks can be changed, at no cost in memory."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
 def with_named_outputs(model: Any) -> Any:
-    """A model that takes ``return_dict`` and names its outputs: this one, or a twin that shares its weights."""
-    hooks = _hooks(model)
+    """A model that takes ``return_dict`` and names its outputs: this one, or a copy that shares its weights."""
+    hooks = hooks_of(model)
     if _name_outputs in hooks or not any(map(is_own, (model.forward, *hooks))):
         return model
-    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    twin = copy_sharing_weights(model)
     twin.register_forward_pre_hook(_drop_return_dict, with_kwargs=True)
     twin.register_forward_hook(_name_outputs)
     return twin
@@ -63,9 +68,9 @@ def made_up_outputs(model: Any, padding: int = 0) -> dict[str, Tensor]:
 
 def run(model: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors that the model gives for inputs that any encoder should take."""
-    if "token_type_ids" in inspect.signature(model.forward).parameters:
-        required = inspect.signature(model.forward).parameters["token_type_ids"].default is inspect.Parameter.empty
-        inputs = {"token_type_ids": torch.zeros_like(inputs["input_ids"]), **inputs} if required else inputs
+    segments = inspect.signature(model.forward).parameters.get("token_type_ids")
+    if segments and segments.default is segments.empty:
+        inputs = {"token_type_ids": torch.zeros_like(inputs["input_ids"]), **inputs}
     try:
         with torch.no_grad():
             outputs = model(**inputs, return_dict=True)
@@ -79,7 +84,7 @@ def run(model: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: value for name, value in outputs.items() if torch.is_tensor(value)}
 
 
-def _hooks(module: nn.Module) -> list[Any]:
+def hooks_of(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
@@ -104,16 +109,4 @@ def _name_outputs(model: nn.Module, args: Any, outputs: Any) -> Any:
         raise InputError(f"The forward of {type(model).__name__} returns no tensor. Return its logits.")
     if torch.is_tensor(logits := found.get("logits")) and logits.ndim == 1:  # a regressor's, squeezed
         found["logits"] = logits[:, None]
-    return _Outputs(found)
-
-
-class _Outputs(dict[str, Any]):
-    """Read by name, by attribute or by position, as a ``ModelOutput`` is."""
-
-    def __getitem__(self, key: Any) -> Any:
-        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
+    return ModelOutput(found)

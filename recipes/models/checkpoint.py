@@ -13,19 +13,11 @@ from typing import Any, TypeAlias
 import torch
 
 from recipes.errors import InputError, require_flags
-from recipes.models import adapters, encoder_only, heads, leftovers, sentence, setfit
+from recipes.models import adapters, heads, sentence, setfit, weights
 from recipes.models.calling import is_own, with_named_outputs
 from recipes.models.embedder import Embedder
 from recipes.models.heads import answers_questions, require_classifier, saved_to_answer
-from recipes.models.sources import (
-    TRANSFORMERS_5,
-    load_config,
-    load_weights,
-    quiet_transformers,
-    read_json,
-    require_trained,
-    weights_size,
-)
+from recipes.models.sources import TRANSFORMERS_5, load_config, quiet_transformers, read_json
 from recipes.models.tokenization import find_tokenizer, fit_padding, load_tokenizer, token_limit, tokenizer_state
 from recipes.tensor.attached_codes import as_evaluated
 
@@ -123,9 +115,8 @@ def plain_model(model: Any, task: str | None = None) -> tuple[Any, list[str]]:
                 f"This {type(model).__name__} has a forward of its own, which pooling its encoder would leave out. "
                 "Pass a SentenceTransformer, or the encoder alone."
             )
-        model, more = sentence.embedder(
-            with_named_outputs(model.base_model), [model.name_or_path] if model.name_or_path else []
-        )
+        sources = [model.name_or_path] if model.name_or_path else []
+        model, more = sentence.embedder(with_named_outputs(model.base_model), sources)
         notes += more
     return model, notes
 
@@ -158,56 +149,63 @@ def _from_files(
 ) -> Checkpoint:
     if Path(source, "inc_config.json").is_file():
         raise InputError(f"{source} holds a model that INC has quantized. Pass the float checkpoint it was made from.")
+
+    # Everything that can be refused from the config and the list of files comes before the download of the weights.
     adapter = adapters.find_adapter(source, base_model)
-    weights = adapter.base if adapter else sentence.encoder_folder(source)
-    config = adapter.config(trust_code) if adapter else load_config(weights, trust_code)
-    homes = [source, weights] if adapter else [source]
+    folder = adapter.base if adapter else sentence.encoder_folder(source)  # where the encoder's weights are
+    config = adapter.config(trust_code) if adapter else load_config(folder, trust_code)
+    homes = [source, folder] if adapter else [source]  # where sentence-transformers' files may be
     head = heads.SEQUENCE if new_head else _head(homes, config, adapter.head if adapter else None, task)
-    notes: list[str] = []
-    few_shot = None
+    notes, setfit_head = [], None
     if not new_head and task != "embedding" and setfit.is_saved_in(source):
-        few_shot, head = setfit.read_head(source, trust_code), heads.EMBEDDING
+        setfit_head, head = setfit.read_head(source, trust_code), heads.EMBEDDING
     elif not new_head and sentence.pools_to_score(source):
         head = heads.EMBEDDING  # what is loaded is a bare encoder, and the modules after it give the logits
-    encoder = encoder_only.encoder_class(config) if head == heads.EMBEDDING else None
-    if encoder is None:
+    encoder_class = heads.encoder_class(config) if head == heads.EMBEDDING else None
+    if encoder_class is None:
         require_classifier(source, config, [] if new_head else config.architectures or [])
-    elif not encoder_only.is_named(config, config.architectures or []):
-        notes.append(encoder_only.LEFT_OUT)
+    elif not heads.is_encoder_alone(config, config.architectures or []):
+        notes.append("The model is an encoder-decoder, and its encoder alone was used, as in sentence-transformers.")
     pooled = head == heads.EMBEDDING and any(read_json(home, "modules.json") for home in homes)
-    if not new_head and few_shot is None:
+    if not new_head and setfit_head is None:
         complete = bool(pooled or adapter or heads.saved_head(config))
-        notes += leftovers.files_beside(source, complete=complete, encoder_only=task == "embedding")
+        notes += weights.check_other_files(source, complete=complete, encoder_only=task == "embedding")
     # A head that has these classes already keeps its own order of them.
     if new_head and sorted(map(str.lower, new_head)) != sorted(str(name).lower() for name in config.id2label.values()):
-        config.id2label = dict(enumerate(new_head))
-        config.label2id = {name: i for i, name in enumerate(new_head)}
-        config.problem_type = None
+        config.update(heads.label_settings(new_head) | {"problem_type": None})
     if tokenizer is None:
-        own = source if adapter else weights
-        tokenizer, more = find_tokenizer(own, _relatives(source, weights if adapter else None), config, trust_code)
+        relatives = _relatives(source, folder if adapter else None)
+        tokenizer, more = find_tokenizer(source if adapter else folder, relatives, config, trust_code)
         notes += more
     tokenizer = load_tokenizer(tokenizer, trust_code)
-    saved_as = str(getattr(config, "dtype" if TRANSFORMERS_5 else "torch_dtype", "")).removeprefix("torch.")
-    if saved_as in ("float16", "bfloat16"):
-        notes.append(f"The original is stored in {saved_as}, and was run in float32.")
+    if (dtype := str(getattr(config, weights.DTYPE, "")).removeprefix("torch.")) in ("float16", "bfloat16"):
+        notes.append(f"The original is stored in {dtype}, and was run in float32.")
 
-    model, untrained = load_weights(weights, config, encoder or heads.AUTO[head], trust_code, new_head=bool(new_head))
-    if not (new_head or pooled or encoder):  # sentence-transformers, too, runs transformers' own class
-        leftovers.require_known_class(source, config, trust_code)
+    # Then the weights, with any adapter merged into them.
+    kind = encoder_class or heads.AUTO[head]
+    model, untrained = weights.load_weights(folder, config, kind, trust_code, new_head=bool(new_head))
+    if not (new_head or pooled or encoder_class):  # sentence-transformers, too, runs transformers' own class
+        weights.require_known_class(source, config, trust_code)
     if adapter:
         model, untrained = adapter.merge(model, untrained)
         notes.append(adapters.MERGED)
-    require_trained(source, [] if new_head else untrained)
+    if untrained and not new_head:
+        raise InputError(
+            f"{source} has no trained weights for {', '.join(untrained[:4])}, so its predictions would be "
+            "random. Use a checkpoint that is fine-tuned for your task, or make one with recipes.fine_tune. To use it "
+            "for sentence embeddings, pass task='embedding'."
+        )
+
+    # Last, whatever sentence-transformers or SetFit put on top.
     if head == heads.EMBEDDING:
         model, more = sentence.embedder(model, homes)
         notes += more
-        model = setfit.classifier(source, model, few_shot) if few_shot else model
+        model = setfit.classifier(source, model, setfit_head) if setfit_head else model
         heads.require_head(heads.head_of(model), task)
     elif not new_head:
         sentence.read_cross_encoder(source, model.config)
     name = Path(source).resolve().name if Path(source).is_dir() else source
-    return replace(_paired(name, model.eval(), tokenizer, notes, task), size=weights_size(weights))
+    return replace(_paired(name, model.eval(), tokenizer, notes, task), size=weights.weights_size(folder))
 
 
 def _head(homes: list[str], config: Any, adapters_head: str | None, task: str | None) -> str:
@@ -228,6 +226,7 @@ def _relatives(source: str, base: str | None) -> list[str]:
 
 
 def _paired(name: str, model: Any, tokenizer: Any, notes: Sequence[str], task: str | None) -> Checkpoint:
+    """Check that the model and the tokenizer fit each other, and make their settings agree."""
     vocabulary = getattr(model.config, "vocab_size", None)
     if vocabulary is not None and len(tokenizer) > vocabulary:
         raise InputError(

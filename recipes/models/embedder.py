@@ -22,7 +22,7 @@ ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")  # the cla
 
 @dataclass(frozen=True)
 class EmbedderSettings:
-    """They are kept in the config, as ``embedder``, and so reach the ONNX file."""
+    """How hidden states become a vector. They are kept in the config, as ``embedder``, and so reach the ONNX file."""
 
     pooling: Sequence[str] = ("mean",)  # several are put side by side
     steps: Sequence[str] = ()  # after pooling: "dense", "normalize" or "log_sigmoid"
@@ -61,8 +61,8 @@ class Embedder(nn.Module):
         return {self.settings.output: embed(hidden, attention_mask, self.settings, list(self.dense))}
 
     @property
-    def width(self) -> int:
-        """Of its output, before ``truncate``."""
+    def dimension(self) -> int:
+        """The size of its output, before ``truncate``."""
         steps: list[Any] = list(self.dense)
         return steps[-1][0].out_features if steps else len(self.settings.pooling) * self.config.hidden_size
 
@@ -71,7 +71,7 @@ class Embedder(nn.Module):
 
 
 def embed(hidden: Tensor, mask: Tensor, settings: EmbedderSettings, dense: Sequence[nn.Module] = ()) -> Tensor:
-    """From the last hidden state, (batch, length, width), to the texts' vectors."""
+    """From the last hidden state, (batch, length, hidden size), to the texts' vectors."""
     x, layers = torch.cat([_pool(hidden, mask, mode) for mode in settings.pooling], dim=1), iter(dense)
     for step in settings.steps:
         if step == "log_sigmoid":  # the exporter's own is Log(Sigmoid(x)), which reaches -inf

@@ -1,15 +1,16 @@
-"""What a model gives for a text, its head, and which tasks each head can serve."""
+"""Which head a model has on top of its encoder, which tasks that head serves, and what its classes are called."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import importlib
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from recipes.errors import InputError, unknown
-from recipes.models import encoder_only
 from recipes.models.calling import is_own, made_up_outputs, own_code
 from recipes.models.embedder import LOGITS, Embedder, EmbedderSettings
 
@@ -48,6 +49,7 @@ _OTHER_NAMES = {  # those of transformers' pipelines and of the hub, among other
     ),
     "reranking": ("rerank", "reranker", "text-ranking"),
 }
+_ENCODER_CLASSES = re.compile(r"\w+Encoder(Model)?|\w*T5(Stack|ForTokenClassification)")
 
 
 def task_name(task: str | None) -> str | None:
@@ -113,18 +115,22 @@ def require_outputs(model: Any) -> None:
         )
 
 
+def label_settings(names: Sequence[str]) -> dict[str, Any]:
+    """The settings of a config whose classes have these names, in the order of the logits."""
+    return {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
+
+
 def numbered_from_zero(config: Any) -> tuple[dict[str, Any], list[str]]:
     """The settings that key ``id2label`` by the columns of the logits, and a note, if it has other keys."""
     saved = getattr(config, "id2label", None) or {}
     if set(saved) == set(range(len(saved))):
         return {}, []
     names = class_names(config)
-    settings = {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
     note = (
         f"The keys of the model's id2label are not 0 to {len(names) - 1}, so its outputs were named in the order of "
         f"those keys, starting with {names[0]!r}. If they have another order, pass label_names."
     )
-    return settings, [note] if set(map(str, saved)) != set(map(str, range(len(saved)))) else []
+    return label_settings(names), [note] if set(map(str, saved)) != set(map(str, range(len(saved)))) else []
 
 
 def class_names(config: Any) -> list[str]:
@@ -139,7 +145,7 @@ def class_names(config: Any) -> list[str]:
 
 def require_classifier(name: str, config: Any, architectures: list[str]) -> None:
     """Refuse a model that no task can score."""
-    if hasattr(config, "embedder") or encoder_only.is_named(config, architectures):
+    if hasattr(config, "embedder") or is_encoder_alone(config, architectures):
         return
     kind = config.model_type
     generates = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -153,6 +159,24 @@ def require_classifier(name: str, config: Any, architectures: list[str]) -> None
             f"{name} is a {other[0]}, which no task can score. recipes.export_onnx(model, path, int8=True) converts "
             "it without a report."
         )
+
+
+def is_encoder_alone(config: Any, classes: Iterable[str]) -> bool:
+    """Whether one of these classes is only the encoder of a family such as T5, whose config describes a decoder too."""
+    both = any(name.endswith("decoder_layers") or name == "decoder" for name in vars(config))
+    return both and not getattr(config, "is_decoder", False) and any(map(_ENCODER_CLASSES.fullmatch, classes))
+
+
+def encoder_class(config: Any) -> Any:
+    """The class that loads just the encoder of an encoder-decoder's checkpoint; None if none is known to."""
+    kind = type(config)
+    if not config.architectures or not kind.__module__.startswith("transformers.models."):
+        return None
+    saved = [name for name in config.architectures if is_encoder_alone(config, [name]) and "For" not in name]
+    if not saved and not getattr(config, "is_encoder_decoder", False):
+        return None
+    module = importlib.import_module(kind.__module__.replace(".configuration_", ".modeling_"))
+    return getattr(module, saved[0] if saved else f"{kind.__name__.removesuffix('Config')}EncoderModel", None)
 
 
 def cross_encoder(config: Any) -> dict[str, str] | None:

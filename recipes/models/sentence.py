@@ -1,5 +1,7 @@
-"""Read what sentence-transformers saves beside a model's weights. That library is not imported, and no name in its
-files is: each is looked up among the few that are known."""
+"""Read the pooling, dense layers and prompts that sentence-transformers saves beside a model's weights.
+
+That library is not imported, and neither is any class that its files name: each is looked up among a few known ones.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +18,7 @@ from tokenizers import normalizers
 from torch import nn
 
 from recipes.errors import InputError
-from recipes.models.calling import is_own
+from recipes.models.calling import hooks_of, is_own
 from recipes.models.embedder import ACTIVATIONS, LOGITS, OUTPUT, POOLINGS, Embedder, EmbedderSettings
 from recipes.models.sources import find_file, loading, read_json
 
@@ -53,8 +55,7 @@ def require_saved_whole(model: Any) -> None:
     methods = ("forward", "encode", "predict", "preprocess", "tokenize")
     code = {f"{name} method": getattr(model, name) for name in methods if hasattr(model, name)}
     for name, module in model.named_modules():
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        code |= {f"hook on {name or 'the model'}": hook for hook in hooks if is_own(hook)}
+        code |= {f"hook on {name or 'the model'}": hook for hook in hooks_of(module) if is_own(hook)}
     for name, each in code.items():
         if is_own(each) and not str(getattr(each, "__module__", "")).startswith("sentence_transformers."):
             raise InputError(
@@ -87,13 +88,13 @@ def encoder_folder(source: str) -> str:
 
 
 def embedder(encoder: Any, sources: Sequence[str]) -> tuple[Embedder, list[str]]:
-    """The encoder with the steps that the first of these sources to have any lists, and notes for the report."""
+    """The encoder with the modules of the first source that lists any, and notes for the report."""
     for source in sources:
         if modules := read_json(source, "modules.json"):
             with _reading(source):
                 model = Embedder(encoder, *_steps(source, modules))
             if model.settings.output == LOGITS:
-                model.config.num_labels = model.width
+                model.config.num_labels = model.dimension
                 read_cross_encoder(source, model.config)
             return model, []
     return Embedder(encoder, EmbedderSettings()), [_ASSUMED]
@@ -117,7 +118,7 @@ def read_cross_encoder(source: str, config: Any) -> None:
     saved, modules = _settings(source), read_json(source, "modules.json")
     if modules and not hasattr(config, "embedder"):
         with _reading(source):
-            if _kinds(source, modules) != ["Transformer"]:
+            if _kinds(modules) != ["Transformer"]:
                 raise _other_modules(source, modules)
             _transformer(source, modules[0], _SCORING)
     found = {"activation_fn": saved.get("activation_fn"), "prompt": _default_prompt(saved)}
@@ -153,14 +154,15 @@ def _settings(source: str) -> dict[str, Any]:
     return saved
 
 
-def _kinds(source: str, modules: list[dict[str, str]]) -> list[str]:
-    if not all(module["type"].startswith("sentence_transformers.") for module in modules):
-        raise _other_modules(source, modules)
-    return [module["type"].rpartition(".")[2] for module in modules]
+def _kinds(modules: list[dict[str, str]]) -> list[str]:
+    """The name of each module's class, or "other" for one that is not sentence-transformers' own."""
+    paths = [module["type"] for module in modules]
+    return [path.rpartition(".")[2] if path.startswith("sentence_transformers.") else "other" for path in paths]
 
 
 def _steps(source: str, modules: list[dict[str, str]]) -> tuple[EmbedderSettings, list[nn.Sequential]]:
-    kinds, scores = _kinds(source, modules), model_type(source) == CROSS_ENCODER
+    """The arguments of an ``Embedder``, from the list in ``modules.json``."""
+    kinds, scores = _kinds(modules), model_type(source) == CROSS_ENCODER
     pooled = kinds[:2] == ["Transformer", "Pooling"] and set(kinds[2:]) <= {"Dense", "Normalize", "Dropout"}
     if not pooled or (scores and kinds[-1] != "Dense"):
         raise _other_modules(source, modules)
@@ -176,7 +178,7 @@ def _steps(source: str, modules: list[dict[str, str]]) -> tuple[EmbedderSettings
         # The releases that wrote this name saved no settings for it, so neither the hub nor its cache is asked.
         bare = module["type"] == "sentence_transformers.models.Normalize" and not Path(source).exists()
         if kind != "Dropout" and not bare:
-            config = _part(source, module, "config.json", {} if kind == "Normalize" else None)
+            config = _module_config(source, module, {} if kind == "Normalize" else None)
             names = {"module_input_name": OUTPUT, "module_output_name": OUTPUT}
             if scores and module is modules[-1]:
                 names["module_output_name"] = "scores"
@@ -204,7 +206,7 @@ def _transformer(source: str, module: dict[str, str], defaults: dict[str, Any], 
 
 def _pooling(source: str, module: dict[str, str]) -> tuple[list[str], bool]:
     """Its modes, and whether it reads the prompt's tokens too."""
-    config = _part(source, module, "config.json")
+    config = _module_config(source, module)
     flags = [f"pooling_mode_{older}" for older in _OLDER_POOLINGS]
     require_known(source, _inside(module, "config.json"), config, (*_POOLING_KEYS, *flags))
     modes = config.get("pooling_mode") or [mode for mode, flag in zip(POOLINGS, flags, strict=True) if config.get(flag)]
@@ -225,17 +227,16 @@ def _dense(source: str, module: dict[str, str], config: dict[str, Any]) -> nn.Se
     linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True), device="meta")
     with loading(source, "dense layer"):
         state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        linear.load_state_dict(
-            {key.removeprefix("linear."): value.float() for key, value in state.items()}, assign=True
-        )
+        state = {key.removeprefix("linear."): value.float() for key, value in state.items()}
+        linear.load_state_dict(state, assign=True)
     return nn.Sequential(linear, getattr(nn, activation)())
 
 
-def _part(source: str, module: dict[str, str], name: str, default: Any = None) -> Any:
-    found = read_json(source, _inside(module, name)) or default
-    if found is None:
-        raise InputError(f"{source} has no {_inside(module, name)}. Copy the whole folder, or save the model again.")
-    return found
+def _module_config(source: str, module: dict[str, str], default: Any = None) -> Any:
+    file = _inside(module, "config.json")
+    if (config := read_json(source, file) or default) is None:
+        raise InputError(f"{source} has no {file}. Copy the whole folder, or save the model again.")
+    return config
 
 
 def _inside(module: dict[str, str], name: str) -> str:

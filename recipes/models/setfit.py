@@ -24,7 +24,7 @@ from torch import nn
 
 from recipes.errors import InputError, first_line
 from recipes.models.embedder import LOGITS, Embedder
-from recipes.models.heads import MULTI_LABEL
+from recipes.models.heads import MULTI_LABEL, label_settings
 from recipes.models.sentence import require_known
 from recipes.models.sources import find_file, read_json
 
@@ -63,7 +63,7 @@ def read_head(source: str, trust_code: bool) -> Head:
     require_known(source, _SETTINGS, saved, ("labels", "normalize_embeddings"))
     try:
         # Only fitted attributes are read, and they mean the same in every release of scikit-learn.
-        with _stand_in(), warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):
+        with _stub_setfit(), warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):
             pickled = joblib.load(path)
     except Exception as error:  # a pickle raises anything
         raise InputError(f"Can't read {HEAD} of {source} ({first_line(error)}). Save the model again.") from error
@@ -76,25 +76,25 @@ def read_head(source: str, trust_code: bool) -> Head:
 
 
 def classifier(source: str, body: Embedder, head: Head) -> Embedder:
+    """The embedder with the head as its last step."""
     if body.settings.default_prompt:
         raise InputError(
             f"{source} is a SetFit classifier with the default prompt {body.settings.default_prompt!r}, which a "
             "classifier is not given. Save it with default_prompt_name=None, and put the prompt before each text."
         )
     steps, dense = list(body.settings.steps), list[Any](body.dense)
-    width = min(body.width, body.settings.truncate or body.width)
-    if head.rows.shape[1] - 1 != width:
+    dimension = min(body.dimension, body.settings.truncate or body.dimension)
+    if head.rows.shape[1] - 1 != dimension:
         raise InputError(
-            f"{HEAD} of {source} reads vectors of {head.rows.shape[1] - 1} numbers, and its embedder gives {width}. "
-            "Save the model again, with the head that was trained for it."
+            f"{HEAD} of {source} reads vectors of {head.rows.shape[1] - 1} numbers, and its embedder gives "
+            f"{dimension}. Save the model again, with the head that was trained for it."
         )
-    if width < body.width:  # here the cut is not the last step
-        steps, dense = [*steps, "dense"], [*dense, _dense(np.eye(width, body.width + 1))]
+    if dimension < body.dimension:  # an Embedder truncates last, so a dense layer does it here
+        steps, dense = [*steps, "dense"], [*dense, _dense(np.eye(dimension, body.dimension + 1))]
     steps += [*["normalize"] * head.normalize, "dense", *["log_sigmoid"] * head.one_vs_rest]
     settings = replace(body.settings, steps=steps, truncate=None, output=LOGITS)
     model = Embedder(body.base_model, settings, [*dense, _dense(head.rows)])
-    model.config.id2label = dict(enumerate(head.classes))
-    model.config.label2id = {name: index for index, name in enumerate(head.classes)}
+    model.config.update(label_settings(head.classes))
     model.config.problem_type = MULTI_LABEL if head.multi_label else "single_label_classification"
     return model
 
@@ -132,10 +132,10 @@ def _logistic(source: str, head: Any) -> tuple[np.ndarray, bool]:
     return rows, scheme == "ovr" or head.solver == "liblinear"
 
 
-def _log_odds(source: str, one: Any, width: int) -> np.ndarray:
+def _log_odds(source: str, one: Any, dimension: int) -> np.ndarray:
     """The row of one class among several that each have a classifier."""
     if type(one).__name__ == "_ConstantPredictor":
-        return np.append(np.zeros(width), _CERTAIN if one.y_.all() else -_CERTAIN)
+        return np.append(np.zeros(dimension), _CERTAIN if one.y_.all() else -_CERTAIN)
     rows, _ = _logistic(source, one)
     if one.classes_.tolist() != [0, 1]:
         raise _unsupported(source, "a MultiOutputClassifier whose outputs are not all 0 or 1")
@@ -165,7 +165,7 @@ def _dense(rows: np.ndarray) -> nn.Sequential:
 
 
 @contextmanager
-def _stand_in() -> Iterator[None]:
+def _stub_setfit() -> Iterator[None]:
     """The pickle of a PyTorch head names a class of SetFit's. A plain module of that name holds its attributes."""
     absent = [] if "setfit" in sys.modules else ["setfit", "setfit.modeling"]
     module = ModuleType("setfit")

@@ -1,8 +1,8 @@
 """Encoders whose layers differ in size.
 
 transformers builds all layers alike. A pruned model's config has one more setting, ``layer_shapes``: the heads and the
-feed-forward units of each layer. ``fit_to_config`` makes a newly built model match it. The model stays an instance of
-transformers' own class, and a sublayer that is gone keeps its bias and its LayerNorm.
+feed-forward neurons of each layer. ``fit_to_config`` makes a newly built model match it. The model stays an instance
+of transformers' own class, and a sublayer that is gone keeps its bias and its LayerNorm.
 """
 
 from __future__ import annotations
@@ -25,12 +25,12 @@ LAYER_SHAPES = "layer_shapes"
 @dataclass(frozen=True)
 class Shape:
     width: int  # the hidden size, a multiple of the size of a head
-    heads: tuple[int, ...]  # for each layer
-    units: tuple[int, ...]
+    heads: tuple[int, ...]  # the attention heads of each layer
+    units: tuple[int, ...]  # the feed-forward neurons of each layer
 
     def __str__(self) -> str:
-        heads, units = ("/".join(map(str, sizes)) for sizes in (self.heads, self.units))
-        return f"width {self.width}, heads {heads}, feed-forward units {units}"
+        heads, neurons = ("/".join(map(str, sizes)) for sizes in (self.heads, self.units))
+        return f"hidden size {self.width}, heads {heads}, feed-forward neurons {neurons}"
 
 
 class NoAttention(nn.Module):
@@ -57,8 +57,8 @@ def require_encoder(model: Any) -> Encoder:
 
 def shape_of(model: Any) -> Shape:
     encoder = require_encoder(model)
-    heads, units = zip(*((block.heads, block.up.out_features) for block in encoder.blocks), strict=True)
-    return Shape(encoder.words.embedding_dim, heads, units)
+    heads, neurons = zip(*((block.heads, block.up.out_features) for block in encoder.blocks), strict=True)
+    return Shape(encoder.words.embedding_dim, heads, neurons)
 
 
 def head_size(config: Any) -> int:
@@ -74,11 +74,11 @@ def fit_to_config(model: Any) -> Any:
     sizes_fit = all(len(pair) == 2 and all(type(n) is int and n >= 0 for n in pair) for pair in shapes)
     if not layers or len(shapes) != len(layers) or not sizes_fit:
         raise InputError(f"{LAYER_SHAPES} doesn't fit this {type(model).__name__}. Save the model again.")
-    for (layer, (query, key, value, output, _, up, down, _)), (heads, units) in zip(layers, shapes, strict=True):
-        for reader, count in ((query, heads * size), (key, heads * size), (value, heads * size), (up, units)):
+    for (layer, (query, key, value, output, _, up, down, _)), (heads, neurons) in zip(layers, shapes, strict=True):
+        for reader, count in ((query, heads * size), (key, heads * size), (value, heads * size), (up, neurons)):
             _resize(reader, config.hidden_size, count)
         _resize(output, heads * size, config.hidden_size)
-        _resize(down, units, config.hidden_size)
+        _resize(down, neurons, config.hidden_size)
         if not heads:
             name = "attention.self" if hasattr(layer.attention, "self") else "attention"
             layer.set_submodule(name, NoAttention(layer.get_submodule(name)))
@@ -88,7 +88,7 @@ def fit_to_config(model: Any) -> Any:
 def blank(model: Any, shape: Shape, **settings: Any) -> Any:
     """A model like this one, of another shape, whose weights are all zero. ``settings`` go into its config.
 
-    An embedder whose width changes gets a linear layer after pooling, if it has none, so that its vectors keep theirs.
+    If an embedder's hidden size changes, a linear layer after pooling keeps its vectors at their old dimension.
     """
     network = model.base_model if isinstance(model, Embedder) else model
     config = copy.deepcopy(model.config)

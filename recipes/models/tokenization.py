@@ -14,9 +14,8 @@ import torch
 import transformers
 
 from recipes.errors import InputError
-from recipes.models import hub
 from recipes.models.calling import made_up_outputs
-from recipes.models.sources import find_file, loading, quiet_transformers
+from recipes.models.sources import find_file, from_pretrained, loading, quiet_transformers
 
 _NO_LIMIT = 1_000_000  # tokenizers that state no limit say 1e30
 _FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
@@ -30,13 +29,12 @@ def load_tokenizer(source: Any, trust_code: bool = False) -> Any:
             # transformers takes a file that it can't fetch for absent, and loses the case, length or added tokens.
             find_file(source, "tokenizer_config.json")
             find_file(source, "tokenizer.json") or find_file(source, "added_tokens.json")
-            options = {"trust_remote_code": trust_code, "local_files_only": hub.cache_only(source)}
             try:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(hub.location(source), **options)
+                tokenizer = from_pretrained(transformers.AutoTokenizer, source, trust_code)
             except ValueError as error:
                 if "TokenizersBackend" not in str(error):  # transformers 5's name for the class below
                     raise
-                tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(hub.location(source), **options)
+                tokenizer = from_pretrained(transformers.PreTrainedTokenizerFast, source, trust_code)
     else:
         tokenizer = copy.deepcopy(source)
     # For a folder with no vocabulary, transformers makes up a tokenizer that knows only the special tokens.
@@ -101,7 +99,7 @@ def token_limit(config: Any, tokenizer: Any = None, asked: int | None = None) ->
 
 @lru_cache(maxsize=16)
 def _first_position(kind: Any, settings: str) -> int:
-    """A model whose table of positions has a padding row numbers them from after it. One without weights shows that."""
+    """0, or the row after the position embedding's padding row, as in RoBERTa. A model with no weights shows it."""
     saved = json.loads(settings)
     stock = next((each for each in kind.__mro__ if each in transformers.MODEL_MAPPING), None)
     if stock is not None:
@@ -111,11 +109,8 @@ def _first_position(kind: Any, settings: str) -> int:
             return 0 if (row := getattr(table, "padding_idx", None)) is None else row + 1
     # A class that comes with the checkpoint can't be built here, but tables with such rows have sizes such as 514.
     offset = (saved.get("pad_token_id") or 0) + 1
-    return (
-        offset
-        if "roberta" in saved.get("model_type", "") or saved.get("max_position_embeddings", 0) % 64 == offset
-        else 0
-    )
+    padded = "roberta" in saved.get("model_type", "") or saved.get("max_position_embeddings", 0) % 64 == offset
+    return offset if padded else 0
 
 
 def _no_tokenizer(source: Any) -> InputError:

@@ -1,4 +1,4 @@
-"""Put any ``QuantizedTensor`` into a form that ONNX Runtime's integer kernels take."""
+"""Convert any ``QuantizedTensor`` to the 8-bit codes and per-channel scales that ONNX Runtime's kernels take."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from torch import Tensor
 from recipes.tensor import QuantizedTensor, can_saturate, quantize_for_kernel
 
 
-def kernel_form(weights: list[QuantizedTensor], multiplied: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The stacked codes, with a scale and, if they need one, a zero point for each row.
+def kernel_operands(weights: list[QuantizedTensor], multiplied: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The stacked codes, with per-channel scales and, if needed, zero points. An embedding is not ``multiplied``.
 
     Codes that have a zero point or could saturate are shifted to uint8, whose kernel is slower but exact everywhere.
     Only codes that no int8 kernel can take (more than 8 bits, an offset, or groups within a row) are rounded again.
@@ -33,13 +33,9 @@ def fits_kernel(weight: QuantizedTensor) -> bool:
     """Whether a matrix's codes can be kept as they are."""
     if weight.offset is not None or weight.group_size % weight.codes.shape[1]:
         return False
-    return bool(_span(_centred(weight)).max() <= 255)
+    codes = _centred(weight)
+    return bool((codes.amax(1).clamp(min=0) - codes.amin(1).clamp(max=0)).max() <= 255)  # a row's range includes zero
 
 
 def _centred(weight: QuantizedTensor) -> Tensor:
     return weight.codes - weight.spread(weight.zero_point)
-
-
-def _span(codes: Tensor) -> Tensor:
-    """For each row, the number of steps that cover its codes and zero."""
-    return codes.amax(1).clamp(min=0) - codes.amin(1).clamp(max=0)

@@ -51,13 +51,13 @@ def write_direct(g: Graph, encoder: Encoder, inputs: Sequence[str]) -> None:
             x, context = _attend_from_first(g, block, x, packing)
         else:
             context = _attend(g, block, x, packing) if block.heads else None
-        x = _add_and_norm(g, x, _written(g, context, block.attention_output), block.attention_norm)
+        x = _add_and_norm(g, x, _sublayer_output(g, context, block.attention_output), block.attention_norm)
         # GELU's tanh form is quicker, and within 0.0005 of the exact one: nothing beside an int8 step. But a plan
-        # with fixed grids is meant to give the very codes that training saw.
-        rough = encoder.activation == "gelu" and g.names[block.down] in g.plan.weights and not g.plan.activations
-        activation = "gelu_tanh" if rough else encoder.activation
+        # with static activation scales is meant to give the very codes that training saw.
+        dynamic_int8 = g.names[block.down] in g.plan.weights and not g.plan.activations
+        activation = "gelu_tanh" if dynamic_int8 and encoder.activation == "gelu" else encoder.activation
         hidden = _activate(g, g.linear(x, block.up), activation) if block.up.out_features else None
-        x = _add_and_norm(g, x, _written(g, hidden, block.down), block.output_norm)
+        x = _add_and_norm(g, x, _sublayer_output(g, hidden, block.down), block.output_norm)
     if encoder.reads_first and encoder.first_only_from == len(encoder.blocks):
         x = g.op("Gather", x, packing.first)
     if embedder is not None:
@@ -103,19 +103,19 @@ def _pool(g: Graph, x: str, packing: _Packing, mode: str) -> str:
 
 
 def _output_vector(g: Graph, pooled: list[str], embedder: Embedder) -> None:
-    x, width = g.op("Concat", *pooled, axis=1), len(pooled) * g.config.hidden_size
+    x, size = g.op("Concat", *pooled, axis=1), len(pooled) * g.config.hidden_size
     dense: Iterator[Any] = iter(embedder.dense)
     for step in embedder.settings.steps:
         if step == "dense":
             layer, activation = next(dense)
-            x, width = _activate(g, g.linear(x, layer), type(activation).__name__.lower()), layer.out_features
+            x, size = _activate(g, g.linear(x, layer), type(activation).__name__.lower()), layer.out_features
         elif step == "log_sigmoid":
             x = g.op("Neg", g.op("Softplus", g.op("Neg", x)))
         else:
             x = g.op("Div", x, g.op("Max", g.op("ReduceL2", x, g.ints([1])), g.constant(np.float32(1e-12))))
-    if (kept := embedder.settings.truncate or width) < width:
-        x, width = g.op("Slice", x, g.ints([0]), g.ints([kept]), g.ints([1])), kept
-    g.output(embedder.settings.output, x, ["batch", width])
+    if (kept := embedder.settings.truncate or size) < size:
+        x, size = g.op("Slice", x, g.ints([0]), g.ints([kept]), g.ints([1])), kept
+    g.output(embedder.settings.output, x, ["batch", size])
 
 
 def _embed(g: Graph, encoder: Encoder, packing: _Packing, has_segments: bool) -> str:
@@ -163,8 +163,8 @@ def _attend_without_keys(g: Graph, block: Block, query: str, x: str, packing: _P
     adds the same to all of a head's scores, which softmax ignores.
     """
     size = block.query.out_features // block.heads
-    own = g.constant(torch.eye(block.heads).repeat_interleave(size, dim=1))  # (heads, width): 1 in each one's columns
-    queries = g.backwards(g.op("Mul", query, own), block.key)  # (batch, heads, hidden)
+    own = g.constant(torch.eye(block.heads).repeat_interleave(size, dim=1))  # 1 in each head's own columns
+    queries = g.transposed_linear(g.op("Mul", query, own), block.key)  # (batch, heads, hidden)
     averages = _attention(g, [queries, x, x], packing, num_heads=1, scale=size**-0.5)
     return g.op("ReduceSum", g.op("Mul", g.linear(averages, block.value), own), g.ints([1]), keepdims=0)
 
@@ -180,7 +180,7 @@ def _attention(g: Graph, query_key_value: list[str], packing: _Packing, **attrib
     return g.op("MultiHeadAttention", *query_key_value, "", packing.mask, domain=CONTRIB, **attributes)
 
 
-def _written(g: Graph, x: str | None, layer: nn.Linear) -> str:
+def _sublayer_output(g: Graph, x: str | None, layer: nn.Linear) -> str:
     """Of a sublayer that was pruned away, only the bias is left."""
     return g.constant(layer.bias) if x is None else g.linear(x, layer)
 

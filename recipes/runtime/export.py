@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,12 +16,14 @@ import torch
 
 from recipes import files, progress
 from recipes.errors import AccuracyWarning, InputError, first_line, require_flags
-from recipes.models import Checkpoint, for_inference, head_of, input_names, load_checkpoint
+from recipes.models import Checkpoint, Encoder, for_inference, head_of, input_names, load_checkpoint
 from recipes.models.blocks import encoder_parts
 from recipes.models.calling import own_code, run
-from recipes.models.checkpoint import load_tokenizer, plain_model, quiet_transformers, token_limit
+from recipes.models.checkpoint import plain_model
 from recipes.models.heads import EMBEDDING, task_name
 from recipes.models.sentence import is_loaded_wrapper
+from recipes.models.sources import quiet_transformers
+from recipes.models.tokenization import load_tokenizer, token_limit
 from recipes.runtime.codes import fits_kernel
 from recipes.runtime.direct import write_direct
 from recipes.runtime.graph import Graph
@@ -61,9 +63,9 @@ def export_onnx(
 
     ``int8`` rounds the linear and embedding weights without looking at any data; ``compress`` calibrates and
     measures too. Weights that are quantized already keep their integers, except in the few layers that the goal
-    "size" marked for smoothing. ``tokenizer`` decides whether the
-    graph takes ``token_type_ids``. The outputs are those of the model's head, and ``task`` is checked against
-    that; ``task="embedding"`` gives a bare encoder its pooling, which a ``SentenceTransformer`` has already.
+    "size" stored SmoothQuant scales for. ``tokenizer`` decides whether the graph takes ``token_type_ids``. The outputs
+    are those of the model's head, and ``task`` is checked against that; ``task="embedding"`` gives a bare encoder its
+    pooling, which a ``SentenceTransformer`` has already.
     ``batch_invariant`` makes an int8 result independent of the other texts in its batch, at some cost in speed. It
     is the default for an embedder.
     """
@@ -115,11 +117,11 @@ class Exporter:
         self._expected = [{name: value.numpy() for name, value in result.items()} for result in results]
         if not all(np.isfinite(value).all() for value in self._expected[0].values()):
             raise InputError("The model's own outputs are NaN or infinite. Use a checkpoint from before it diverged.")
-        failures = []
+        encoder, failures = encoder_parts(self.model), []
         with progress.waiting("Checking the graph"), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            for writer, prepare in self._ways():
+            for writer in ("direct", "torch.onnx.export") if encoder else ("torch.onnx.export",):
                 try:
-                    self.writer, self._fill = writer, prepare()
+                    self.writer, self._fill = writer, self._prepare(encoder if writer == "direct" else None)
                     error = self._write(Path(folder, "float.onnx"), Int8Plan())
                 except OSError:
                     raise
@@ -152,6 +154,7 @@ class Exporter:
         return Export(path, self.writer, error)
 
     def _write(self, path: Path, plan: Int8Plan) -> float:
+        """Write the graph, run it on the made-up batches, and return its relative error from PyTorch."""
         graph = Graph(self.model, plan)
         self._fill(graph)
         graph.save(path)
@@ -166,14 +169,12 @@ class Exporter:
         difference = np.linalg.norm(np.concatenate(found) - np.concatenate(wanted))
         return float(difference / max(float(np.linalg.norm(np.concatenate(wanted))), 1e-12))
 
-    def _ways(self) -> Iterator[tuple[str, Callable[[], Callable[[Graph], None]]]]:
-        if (encoder := encoder_parts(self.model)) is not None:
-            yield "direct", lambda: partial(write_direct, encoder=encoder, inputs=self.inputs)
-        yield "torch.onnx.export", self._trace
-
-    def _trace(self) -> Callable[[Graph], None]:
+    def _prepare(self, encoder: Encoder | None) -> Callable[[Graph], None]:
+        """The function that fills a graph: from the encoder's parts, or without them from a trace of the model."""
+        if encoder:
+            return partial(write_direct, encoder=encoder, inputs=self.inputs)
         traced = trace(self.model, self._probes[0], list(self._expected[0]))
-        shapes = {}
+        shapes = {}  # an axis whose size differs between two batches is the batch or the length
         for name, value in self._expected[0].items():
             sizes = zip(value.shape, self._expected[1][name].shape, strict=True)
             shapes[name] = [a if a == b else "length" if axis else "batch" for axis, (a, b) in enumerate(sizes)]

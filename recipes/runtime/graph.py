@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from recipes import __version__
-from recipes.runtime.codes import kernel_form
+from recipes.runtime.codes import kernel_operands
 from recipes.tensor import Grid, Int8Plan, QuantizedTensor, quantize_for_kernel, weight_layers
 
 OPSET = 18
@@ -69,7 +69,8 @@ class Graph:
         self._tables.add(name)
         if name not in self.plan.weights:
             return self.op("Gather", self.constant(layer.weight, name), ids)
-        codes, scale, zero_point = kernel_form([self.plan.weights[name]], multiplied=self._is_multiplied(name))
+        tied = any(isinstance(other, nn.Linear) and own == name for other, own in self.names.items())
+        codes, scale, zero_point = kernel_operands([self.plan.weights[name]], multiplied=tied)
         rows = self.op("Cast", self.op("Gather", self.constant(codes, name), ids), to=TensorProto.FLOAT)
         if zero_point is not None:
             offsets = self.constant(zero_point.float()[:, None], f"{name}.row_zero_point")
@@ -77,37 +78,37 @@ class Graph:
         return self.op("Mul", rows, self.op("Gather", self.constant(scale[:, None], f"{name}.row_scale"), ids))
 
     def linear(self, x: str, *layers: nn.Linear) -> str:
-        """The outputs of these layers for the same input, side by side: one matrix product where they are alike."""
-        if not self._alike(layers):
+        """The outputs of these layers for the same input, side by side: one product if they are quantized alike."""
+        if not self._quantized_alike(layers):
             return self.op("Concat", *(self.linear(x, layer) for layer in layers), axis=-1)
         names = [self.names[layer] for layer in layers]
         if names[0] in self.plan.weights:
-            operands = self._smoothed(x, names[0]), self._kernel(names), self._bias(layers)
-            grids = self.plan.activations.get(names[0])
-            return self._static_product(*operands, *grids) if grids else self._int8_product(*operands)
+            operands = self._smoothquant(x, names[0]), self._kernel(names), self._bias(layers)
+            static = self.plan.activations.get(names[0])
+            return self._static_product(*operands, *static) if static else self._dynamic_product(*operands)
         weight = torch.cat([layer.weight.detach() for layer in layers])
         return self._plus(self.op("MatMul", x, self._matrix(weight, "+".join(names))), self._bias(layers))
 
-    def backwards(self, y: str, layer: nn.Linear) -> str:
+    def transposed_linear(self, y: str, layer: nn.Linear) -> str:
         """``y @ weight``: from the layer's outputs to its inputs. In int8 the matrix is rounded for this direction."""
         name, weight = f"{self.names[layer]}.backwards", layer.weight.detach().T
         if self.names[layer] not in self.plan.weights:
             return self.op("MatMul", y, self._matrix(weight, name))
-        # Outputs that each had a scale of their own are now summed over, so a very loud or quiet one is evened out.
+        # The output channels are now summed over and share a scale, so outliers among their norms are evened out.
         norms = weight.norm(dim=0)
         live = norms[norms > 0]
         if len(live) and live.max() > _UNEVEN * live.min():
             y, weight = self.op("Mul", y, self.constant(norms)), weight / norms.where(norms > 0, 1)
-        return self._int8_product(y, self._store([quantize_for_kernel(weight)], name), "")
+        return self._dynamic_product(y, self._store([quantize_for_kernel(weight)], name), "")
 
     def int8_attention(self, x: str, rows: str, mask: str, heads: int, *layers: nn.Linear) -> str | None:
         """Query, key and value and their attention in one kernel, over ``x[rows]``; None if it can't take them."""
         names = [self.names[layer] for layer in layers]
-        if self.plan.batch_invariant or names[0] not in self.plan.weights or not self._alike(layers):
+        if self.plan.batch_invariant or names[0] not in self.plan.weights or not self._quantized_alike(layers):
             return None
         name = f"DynamicQuantizeLinear.{len(self.proto.graph.node)}"
         codes, scale, zero_point = outputs = [f"{name}.{part}" for part in ("codes", "scale", "zero_point")]
-        rounding = helper.make_node("DynamicQuantizeLinear", [self._smoothed(x, names[0])], outputs, name)
+        rounding = helper.make_node("DynamicQuantizeLinear", [self._smoothquant(x, names[0])], outputs, name)
         self.proto.graph.node.append(rounding)
         matrix, step, zero = self._kernel(names)
         inputs = self.op("Gather", codes, rows), matrix, self._bias(layers), scale, step, mask, zero_point, zero
@@ -123,12 +124,13 @@ class Graph:
                     onnx.external_data_helper.set_external_data(tensor, f"{path.name}.data")
         onnx.save_model(self.proto, path, format="protobuf")
 
-    def _alike(self, layers: Sequence[nn.Linear]) -> bool:
+    def _quantized_alike(self, layers: Sequence[nn.Linear]) -> bool:
         names = [self.names[layer] for layer in layers]
         plan = self.plan
         return len({(n in plan.weights, id(plan.input_scales.get(n)), plan.activations.get(n)) for n in names}) == 1
 
-    def _smoothed(self, x: str, name: str) -> str:
+    def _smoothquant(self, x: str, name: str) -> str:
+        """The input over its SmoothQuant scales, which the weight has been multiplied by."""
         scales = self.plan.input_scales.get(name)
         return x if scales is None else self.op("Mul", x, self.constant(1 / scales, f"{name}.smoothing"))
 
@@ -147,37 +149,35 @@ class Graph:
 
     def _store(self, weights: list[QuantizedTensor], name: str) -> tuple[str, str, str]:
         """The names of the stored codes, scales and zero points. The last is empty if all are 0."""
-        codes, scale, zero_point = kernel_form(weights, multiplied=True)
+        codes, scale, zero_point = kernel_operands(weights, multiplied=True)
         zero = "" if zero_point is None else self.constant(zero_point, f"{name}.zero_point")
         return self._matrix(codes, name), self.constant(scale, f"{name}.scale"), zero
 
-    def _int8_product(self, x: str, kernel: tuple[str, str, str], bias: str) -> str:
+    def _dynamic_product(self, x: str, kernel: tuple[str, str, str], bias: str) -> str:
         matrix, step, zero = kernel
         if not self.plan.batch_invariant:
             return self.op("DynamicQuantizeMatMul", x, matrix, step, zero, bias, domain=CONTRIB)
-        # Scale each token to [-1, 1], so that one fixed grid serves every batch, and scale its result back.
+        # Per-token quantization: scale each token to [-1, 1], quantize with a fixed scale, and scale the result back.
         unit, middle = self.constant(np.float32(1 / 127), "unit"), self.constant(np.uint8(128), "middle")
-        reach = self.op("ReduceMax", self.op("Abs", x), self.ints([-1]))
-        reach = self.op("Max", reach, self.constant(np.float32(1e-20), "tiny"))
-        codes = self.op("QuantizeLinear", self.op("Div", x, reach), unit, middle)
+        peak = self.op("ReduceMax", self.op("Abs", x), self.ints([-1]))
+        peak = self.op("Max", peak, self.constant(np.float32(1e-20), "tiny"))
+        codes = self.op("QuantizeLinear", self.op("Div", x, peak), unit, middle)
         y = self.op("MatMulIntegerToFloat", codes, matrix, unit, step, middle, zero, domain=CONTRIB)
-        return self._plus(self.op("Mul", y, reach), bias)
+        return self._plus(self.op("Mul", y, peak), bias)
 
     def _static_product(self, x: str, kernel: tuple[str, str, str], bias: str, before: Grid, after: Grid) -> str:
+        """Static quantization: the input and the output each have a fixed scale and zero point."""
         matrix, step, zero = kernel
         (scale, zero_point), output = (
-            (self.constant(np.float32(grid.scale)), self.constant(np.uint8(grid.zero_point)))
-            for grid in (before, after)
+            (self.constant(np.float32(side.scale)), self.constant(np.uint8(side.zero_point)))
+            for side in (before, after)
         )
         codes = self.op("QuantizeLinear", x, scale, zero_point)
         y = self.op("MatMulIntegerToFloat", codes, matrix, scale, step, zero_point, zero, bias, domain=CONTRIB)
         return self.op("DequantizeLinear", self.op("QuantizeLinear", y, *output), *output)
 
     def _matrix(self, weight: Tensor, name: str) -> str:
-        """The (inputs, outputs) form. A matrix tied to an embedding table is transposed from it when the file loads."""
+        """The weight as (inputs, outputs). One that is tied to an embedding is transposed from it on loading."""
         if name in self._tables:
             return self.op("Transpose", name, perm=[1, 0])
         return self.constant(weight.T, f"{name}.T")
-
-    def _is_multiplied(self, name: str) -> bool:
-        return any(isinstance(layer, nn.Linear) and own == name for layer, own in self.names.items())

@@ -7,7 +7,6 @@ limit therefore doesn't arise. Attention is left as the exporter writes it.
 
 from __future__ import annotations
 
-import copy
 import io
 import logging
 import warnings
@@ -20,7 +19,8 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from recipes.models.checkpoint import quiet_transformers
+from recipes.models.calling import copy_sharing_weights
+from recipes.models.sources import quiet_transformers
 from recipes.runtime.graph import OPSET, Graph
 from recipes.tensor import weight_layers
 
@@ -29,11 +29,11 @@ _DOMAIN = "recipes"
 
 def trace(model: Any, example: Mapping[str, Tensor], outputs: Sequence[str]) -> onnx.GraphProto:
     """The model's graph, with free batch and length. ``example`` should be padded, or masking may be traced away."""
-    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    twin = copy_sharing_weights(model)
     for index, layer in enumerate(weight_layers(twin)):
         layer.forward = partial(_placeholder, layer, index)
     free = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
-    with _silence(), torch.no_grad():
+    with _silence(), quiet_transformers(), torch.no_grad():
         for part in twin.modules():  # the user's class may hold an encoder without being a transformers model
             if hasattr(part, "set_attn_implementation"):
                 part.set_attn_implementation("eager")
@@ -88,13 +88,11 @@ def _placeholder(layer: Any, index: int, x: Tensor) -> Tensor:
 
 @contextmanager
 def _silence() -> Iterator[None]:
-    """The exporter prints pages of advice. What matters, whether the graph is right, is checked afterwards."""
+    """The exporter prints pages of warnings. What matters, whether the graph is right, is checked afterwards."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(), quiet_transformers(), redirect_stdout(io.StringIO()) as sink:
-            warnings.simplefilter("ignore")
-            with redirect_stderr(sink):
-                yield
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()) as sink, redirect_stderr(sink):
+            yield
     finally:
         logging.disable(disabled)
