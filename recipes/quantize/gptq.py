@@ -1,8 +1,30 @@
-"""Rounding that makes up for each error with the weights that are still to be rounded (Frantar et al., 2022, GPTQ).
+"""GPTQ: round a weight matrix one column at a time, and let the columns that are left make up for each error.
 
-An error ``E`` in the weights of ``y = x @ W.T`` costs about ``trace(G @ E @ H @ E.T)``, with ``H`` the covariance of
-``x`` and ``G`` the second moment of the gradient at ``y``. GPTQ passes errors from column to column, by ``H``. Here
-they also pass from row to row, by ``G`` (Tseng et al., 2025, YAQA), though only between a few waves of rows.
+Frantar, Ashkboos, Hoefler and Alistarh (2022), "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained
+Transformers". The two-sided form follows Tseng, Sun and De Sa (2025), "Model-Preserving Adaptive Rounding" (YAQA).
+
+Rounding the weights of ``y = x @ W.T`` to ``Q`` leaves an error ``E = W - Q``, and a squared error in ``y`` of
+
+    trace(E @ H @ E.T)
+
+The Hessian ``H`` is the covariance of ``x`` on a calibration set, with a little damping:
+
+    H = torch.cov(x.T)
+    H += 0.01 * H.diagonal().mean() * torch.eye(len(H))
+
+With ``H = R @ R.T`` for an upper triangular ``R``, the best choice for column ``j``, given the ones before it, is
+
+    Q[:, j] = round(W[:, j] + E[:, :j] @ R[:j, j] / R[j, j])
+
+The paper writes this update with the Cholesky factor of the inverse of ``H``. The form here needs no inverse, and gives
+the same codes (Chee et al., 2023, QuIP). ``two_sided_gptq`` lowers ``trace(G @ E @ H @ E.T)`` instead, where the Fisher
+factor ``G`` is the second moment of the gradient at ``y``, so errors also pass from row to row.
+
+Departures from the papers, most of them because the codes are meant for an entropy coder:
+- The columns go in the order of the diagonal of ``H``, largest first, which GPTQ's code calls act-order.
+- A step size is given, or chosen for each row, and not a number of bits. The zero point is 0.
+- A dead zone can round a few more weights to 0, the cheapest code.
+- Errors pass between a few blocks of rows, and not between single rows.
 """
 
 from __future__ import annotations
@@ -12,92 +34,79 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from recipes.errors import InputError, require_counts
-
 LARGEST_CODE = 63  # so that no pair of codes can saturate an int8 kernel
-WAVES = (0, 0.4, 0.7, 0.87, 0.96, 1)  # the rows are cut here; the last have no others to make up for them, so are few
-DEAD_ZONE = 0.1  # of a step: what is added to the half step within which a weight becomes 0, the cheapest code
-_INT8 = 127
-_BLOCK = 128  # columns, between the updates of all the later ones
+DEAD_ZONE = 0.1  # of a step: what is added to the half step within which a weight becomes 0
+ROW_BLOCKS = (0, 0.4, 0.7, 0.87, 0.96, 1)  # where the rows are cut; nothing makes up for the last block, so it is small
+COLUMN_BLOCK = 128  # the paper's B: errors reach a block of columns in one matrix product, which is quicker
 
 
 def gptq(
-    weight: Tensor, covariance: Tensor, step: float | Tensor, dead_zone: float = 0, *, largest_code: int | None = None
+    weight: Tensor, hessian: Tensor, step: float | Tensor, dead_zone: float = 0, largest_code: int = 127
 ) -> Tensor:
-    """The int8 codes for an (outputs, inputs) matrix, which stand for ``codes * step``.
+    """The int8 codes for an (outputs, inputs) matrix, which stand for ``codes * step``. The weight is not changed.
 
-    ``covariance`` is that of the inputs, and ``step`` is one number or one for each row. Codes are clipped to
-    ``±largest_code`` if that is given. Otherwise they have int8's range, and a step too small for it is refused.
+    ``step`` is one number, or one for each row. Codes are clipped to ``±largest_code``.
     """
-    require_counts(largest_code=largest_code)
-    if largest_code is not None and largest_code > _INT8:
-        raise InputError(f"largest_code={largest_code} doesn't fit in int8. Pass at most {_INT8}.")
-    if weight.ndim != 2 or covariance.shape != (weight.shape[1],) * 2:
-        raise InputError(f"A weight of {tuple(weight.shape)} doesn't fit a covariance of {tuple(covariance.shape)}.")
-    steps = torch.as_tensor(step, dtype=torch.float32).reshape(-1, 1)
-    if len(steps) not in (1, len(weight)) or not (steps > 0).all():
-        raise InputError("Pass one positive step, or one for each row of the weight.")
-    values = weight.detach().float() / steps
-    if not values.isfinite().all():
-        raise InputError("The weight has values that are not finite. Use a checkpoint from before it diverged.")
-    if largest_code is None and (values.round().abs() > _INT8).any():
-        raise InputError(
-            f"This step needs codes up to {float(values.abs().max()):.0f}, and int8 ends at {_INT8}. "
-            "Pass a larger step, or largest_code to clip them."
-        )
-    order, root = factor(covariance.float())
-    codes = round_columns(values[:, order], root, dead_zone, int(largest_code or _INT8))
+    order, root = ordered_cholesky(hessian)
+    values = weight.detach() / torch.as_tensor(step, device=weight.device).reshape(-1, 1)
+    codes = round_columns(values[:, order], root, dead_zone, largest_code)
     return codes[:, order.argsort()].to(torch.int8)
 
 
-def factor(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """An order, from the most sensitive down, and the upper triangular ``R`` with ``R @ R.T`` the matrix in that order.
+def ordered_cholesky(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """An order, from the largest diagonal entry down, and the ``R`` of the Hessian in that order.
 
     ``R[j, j] ** 2`` is what an error in place ``j`` still costs once the later places have made up for it.
     """
-    backwards = matrix.diagonal().argsort(stable=True)
-    lower, failed = torch.linalg.cholesky_ex(matrix[backwards][:, backwards])
+    backwards = hessian.diagonal().argsort(stable=True)
+    lower, failed = torch.linalg.cholesky_ex(hessian[backwards][:, backwards])
     if failed:
-        raise InputError("The covariance is not positive definite. Add a hundredth of its mean to its diagonal.")
+        raise ValueError("The covariance is not positive definite. Add a hundredth of its mean to its diagonal.")
     return backwards.flip(0), lower.flip(0, 1)
 
 
-def round_columns(values: Tensor, root: Tensor, dead_zone: float, largest_code: int = LARGEST_CODE) -> Tensor:
-    """Whole numbers near ``values``, whose columns are in the order of ``factor``."""
+def round_columns(values: Tensor, root: Tensor, dead_zone: float, largest_code: int) -> Tensor:
+    """The paper's Algorithm 1, for weights in units of their step size. ``root`` is ``R``."""
     costs = root.diagonal().square()
     # A code other than 0 takes the same bits anywhere, so a column that matters less must be further from 0 to get one.
     zones = (0.5 + (dead_zone * costs.log().mean().exp() / costs).clamp(max=0.5)).tolist()
-    errors, targets = values.T.clone(memory_format=torch.contiguous_format), values.T.contiguous().clone()
-    for start in range(0, len(root), _BLOCK):
-        end = start + _BLOCK
-        passed = (root[:end, start:end] / root.diagonal()[start:end]).T.contiguous()
-        targets[start:end].addmm_(passed[:, :start], errors[:start])
-        within = errors[start:end].T
-        for j, (target, error) in enumerate(zip(targets[start:end], errors[start:end], strict=True)):
-            target.addmv_(within[:, :j], passed[j, start : start + j])
-            torch.round(torch.hardshrink(target, zones[start + j]), out=target)
-            error -= target.clamp_(-largest_code, largest_code)
-    return targets.T
+    # Both are transposed, so that a column is contiguous, and both hold W until the column's turn comes.
+    errors, codes = (values.T.clone(memory_format=torch.contiguous_format) for _ in range(2))
+    for start in range(0, len(root), COLUMN_BLOCK):
+        end = start + COLUMN_BLOCK
+        feedback = (root[:end, start:end] / root.diagonal()[start:end]).T.contiguous()  # row j is R[:, j] / R[j, j]
+        codes[start:end].addmm_(feedback[:, :start], errors[:start])  # the errors of all earlier blocks
+        block_errors = errors[start:end].T
+        for j, (code, error) in enumerate(zip(codes[start:end], errors[start:end], strict=True)):
+            code.addmv_(block_errors[:, :j], feedback[j, start : start + j])  # those of this block's earlier columns
+            torch.round(torch.hardshrink(code, zones[start + j]), out=code)
+            error -= code.clamp_(-largest_code, largest_code)
+    return codes.T
 
 
-def round_both_ways(weight: Tensor, inputs: Tensor, outputs: Tensor, level: float) -> tuple[Tensor, Tensor]:
-    """Codes, and a step for each row at which one more bit buys the same everywhere.
+def two_sided_gptq(weight: Tensor, hessian: Tensor, fisher: Tensor, distortion: float) -> tuple[Tensor, Tensor]:
+    """The int8 codes, and a step size for each row. ``fisher`` is ``G``, (outputs, outputs).
 
-    ``inputs`` is ``H`` and ``outputs`` is ``G``. Each weight's rounding costs about ``level / 12``.
+    A step size ``s`` leaves a squared error of ``s ** 2 / 12``. Each row gets the one at which rounding a weight adds
+    about ``distortion / 12`` to the loss. One more bit then buys the same in every row, which is the best use of bits.
     """
-    (columns, across), (rows, down) = factor(inputs), factor(outputs)
-    weight, typical = weight[rows][:, columns], across.diagonal().square().log().mean().exp()
-    codes, errors, steps = torch.zeros_like(weight), torch.zeros_like(weight), torch.zeros(len(weight))
-    for start, end in pairwise(sorted({round(share * len(weight)) for share in WAVES})):
-        own, earlier = down[start:end, start:end], down[:start, start:end]
-        wanted = weight[start:end] + torch.linalg.solve_triangular(own.T, earlier.T @ errors[:start], upper=False)
-        steps[start:end] = step = usable_steps(level / (own.square().sum(1) * typical), wanted)
-        codes[start:end] = round_columns(wanted / step[:, None], across, DEAD_ZONE)
+    (columns, h_root), (rows, g_root) = ordered_cholesky(hessian), ordered_cholesky(fisher)
+    weight, column_cost = weight[rows][:, columns], h_root.diagonal().square().log().mean().exp()
+    codes, errors, steps = torch.zeros_like(weight), torch.zeros_like(weight), weight.new_zeros(len(weight))
+    for start, end in pairwise(sorted({round(share * len(weight)) for share in ROW_BLOCKS})):
+        own, earlier = g_root[start:end, start:end], g_root[:start, start:end]
+        target = weight[start:end] + torch.linalg.solve_triangular(own.T, earlier.T @ errors[:start], upper=False)
+        steps[start:end] = step = step_sizes(distortion / (own.square().sum(1) * column_cost), target)
+        codes[start:end] = round_columns(target / step[:, None], h_root, DEAD_ZONE, LARGEST_CODE)
         errors[start:end] = weight[start:end] - codes[start:end] * step[:, None]
     return codes[rows.argsort()][:, columns.argsort()].to(torch.int8), steps[rows.argsort()]
 
 
-def usable_steps(squares: Tensor, values: Tensor) -> Tensor:
-    """The roots of ``squares``, raised to where the codes reach each row's values, and to a power of ``2 ** 0.125``."""
-    steps = torch.maximum(squares.sqrt(), values.abs().amax(1) / (LARGEST_CODE - 3)).clamp(2**-24, 2**7)
+def step_sizes(squares: Tensor, weight: Tensor) -> Tensor:
+    """For each row, the root of ``squares``, or more if the codes would not reach the row's largest weight.
+
+    Three codes are left spare for the errors that are passed on. The result is rounded up to a power of ``2 ** 0.125``,
+    and in its range there are under 256 of those, so a byte can store it.
+    """
+    steps = torch.maximum(squares.sqrt(), weight.abs().amax(1) / (LARGEST_CODE - 3)).clamp(2**-24, 2**7)
     return 2 ** ((8 * steps.log2()).ceil() / 8)

@@ -1,92 +1,148 @@
-"""Which changes inside a model its outputs depend on. The gradient is that of a random nudge, so no label is needed."""
+"""Calibration statistics: how much a model's outputs move when a layer's weights do, to second order.
+
+For a change ``D`` to the weights of ``y = x @ W.T``, K-FAC (Martens and Grosse, 2015) puts the loss at
+``trace(G @ D @ H @ D.T)``. Both factors are measured on a calibration set, which is a few thousand tokens of text.
+
+- ``H``, the covariance of the inputs ``x``, is the Hessian of the layer's own squared error. It says which inputs can
+  stand in for each other. GPTQ and SparseGPT use this alone, and so protect outputs that the task never reads.
+- ``G``, the second moment of the gradient at ``y``, is the factor of the Fisher information that says which directions
+  the rest of the model reads.
+
+Three departures from K-FAC. The gradients come from a random perturbation of the outputs, so that no label is needed
+and any kind of head will do. Texts with large gradients are scaled down. And each token is weighted by the length of
+its gradient, so padding, and all but the first token of a classifier's last layer, count for nothing.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recipes.errors import InputError
-from recipes.training import packed
 from recipes.training.objective import Objective
 
-_BAND = 384  # columns at a time of a symmetric product
+_BAND = 384  # columns at a time of a symmetric product, so that most of its lower triangle is never computed
 
 
 class Moments:
-    """Weighted running sums of values, and of the gradients that go with them."""
+    """The running sums for ``H`` and ``G`` at one place in a model. Only their upper triangles are filled."""
 
-    def __init__(self, values: int, gradients: int) -> None:
-        self._xx, self._x, self._gg = (
-            torch.zeros(values, values),
-            torch.zeros(values),
-            torch.zeros(gradients, gradients),
-        )
+    def __init__(self, values: int, gradients: int, device: torch.device | None = None) -> None:
+        self._x, self._xx = torch.zeros(values, device=device), torch.zeros(values, values, device=device)
+        self._gg = torch.zeros(gradients, gradients, device=device)
         self._weight, self._squares = 1e-30, 0.0
 
     def add(self, x: Tensor, gradient: Tensor) -> Tensor:
         """Both have a row for each token. Returns the tokens' weights."""
-        x, weights = x.detach().float(), gradient.norm(dim=1, keepdim=True)
-        add_gram(self._xx, x * weights.sqrt())
-        add_gram(self._gg, gradient / weights.sqrt().clamp(min=1e-15))
-        self._x += (x * weights).sum(0)
+        weights = gradient.norm(dim=1)
+        x, gradient, weight = (part[weights != 0] for part in (x.detach().float(), gradient, weights[:, None]))
+        _add_gram(self._xx, x * weight.sqrt())
+        _add_gram(self._gg, gradient / weight.sqrt())
+        self._x += (x * weight).sum(0)
         self._weight += float(weights.sum())
         self._squares += float(weights.square().sum())
-        return weights[:, 0]
+        return weights
 
     @property
     def tokens(self) -> float:
-        """How many tokens of equal weight would tell as much."""
+        """The effective sample size: how many tokens of equal weight would tell as much."""
         return max(1.0, self._weight**2 / (self._squares or 1))
 
     def mean(self) -> Tensor:
         return self._x / self._weight
 
     def covariance(self) -> Tensor:
+        """The Hessian ``H``."""
         return _symmetric(self._xx / self._weight - torch.outer(self.mean(), self.mean()))
 
     def curvature(self) -> Tensor:
-        """Its trace is the sum of the gradients' squares, so that the losses of two layers can be compared."""
+        """The Fisher factor ``G``. Its trace is the sum of the gradients' squares, so layers can be compared."""
         return _symmetric(self._gg * (self._squares / self._weight))
 
 
-def nudged_gradients(
-    outputs: Tensor, places: Sequence[Tensor], batch: packed.Batch, objective: Objective, generator: torch.Generator
-) -> list[Tensor]:
-    """At each of the tensors that ``outputs`` was computed from."""
-    nudged = outputs.detach() + torch.randn(outputs.shape, generator=generator)
-    with torch.enable_grad():
-        (nudge,) = torch.autograd.grad(objective(outputs, nudged, batch.mask), outputs)
-    nudge = torch.nn.functional.normalize(nudge.flatten(1), dim=1, eps=1e-30).view(nudge.shape)
-    gradients = _tempered([each.float() for each in torch.autograd.grad(outputs, places, nudge)], batch)
-    if not gradients[0].isfinite().all():
-        raise InputError("The model's gradients are not finite. Check that it gives finite outputs on this data.")
-    return gradients
+class ForwardPass(NamedTuple):
+    """What a model gave for one batch."""
+
+    outputs: Tensor  # (texts, ...), as ``Objective`` takes them
+    mask: Tensor  # (texts, length): False at padding
+    watched: Sequence[tuple[Any, Tensor, Tensor]] = ()  # a key, ``x`` and ``y`` for each place that is to be measured
+    text_ids: Tensor | None = None  # (tokens,): the text that each token is from, if the batch is packed
+
+
+def calibrate(
+    model: Any, batches: Iterable[Any], forward: Callable[[Any], ForwardPass], layers: Iterable[nn.Linear], seed: int
+) -> tuple[dict[Any, Moments], list[list[Tensor]]]:
+    """Give each batch one forward and one backward pass. The model is not changed.
+
+    Returns the moments of each place that ``forward`` watches, by its key, and of each of ``layers`` that ran, by the
+    layer itself. With them come the tokens' weights, for each batch and place.
+    """
+    objective, generator = Objective.of(model), torch.Generator().manual_seed(seed)
+    moments: dict[Any, Moments] = {}
+    token_weights: list[list[Tensor]] = []
+    calls: list[tuple[Any, Tensor, Tensor]] = []
+
+    def record(layer: nn.Module, inputs: tuple[Tensor], y: Tensor) -> None:
+        calls.append((layer, inputs[0].detach(), y.requires_grad_()))
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(record))
+        for batch in batches:
+            calls.clear()
+            with torch.enable_grad():
+                outputs, mask, watched, text_ids = forward(batch)
+                direction = _random_direction(outputs, mask, objective, generator)
+            keys, xs, ys = zip(*watched, *calls, strict=True)
+            gradients = [each.float() for each in torch.autograd.grad(outputs, ys, direction, materialize_grads=True)]
+            token_weights.append([])
+            for key, x, gradient in zip(keys, xs, _balance_texts(gradients, len(outputs), text_ids), strict=True):
+                if key not in moments:
+                    moments[key] = Moments(x.shape[-1], gradient.shape[-1], gradient.device)
+                token_weights[-1].append(moments[key].add(x.flatten(0, -2), gradient.flatten(0, -2)))
+            if not torch.cat(token_weights[-1]).isfinite().all():
+                raise InputError("The model's gradients are not finite. Check that its outputs on this data are.")
+    return moments, token_weights
 
 
 def damped(matrix: Tensor, share: float) -> Tensor:
-    """A few thousand tokens leave many directions unseen, and those must not look free."""
+    """With this share added to its diagonal. A calibration set misses many directions, and those must not look free."""
     diagonal = matrix.diagonal().clamp(min=0)
     return matrix + torch.diag(share * (diagonal + diagonal.mean()) / 2 + 1e-20)
 
 
-def add_gram(total: Tensor, x: Tensor) -> None:
+def _random_direction(outputs: Tensor, mask: Tensor, objective: Objective, generator: torch.Generator) -> Tensor:
+    """For each text, the gradient of the loss against a noisy copy of its outputs, scaled to a length of 1."""
+    perturbed = outputs.detach() + torch.randn(outputs.shape, generator=generator).to(outputs.device)
+    (gradient,) = torch.autograd.grad(objective(outputs, perturbed, mask), outputs)
+    return nn.functional.normalize(gradient.flatten(1), dim=1, eps=1e-30).view(gradient.shape)
+
+
+def _balance_texts(gradients: Sequence[Tensor], texts: int, text_ids: Tensor | None) -> Iterator[Tensor]:
+    """Divide each text's gradients by the square root of their total length.
+
+    A few texts on the edge between two answers would otherwise outweigh all the rest.
+    """
+    device = gradients[0].device
+    # The first axis of a gradient runs over texts, or over packed tokens. If it is neither, no text can be told apart.
+    owners = [torch.arange(texts, device=device) if len(gradient) == texts else text_ids for gradient in gradients]
+    squares = torch.full((texts,), 1e-30, device=device)
+    for gradient, owner in zip(gradients, owners, strict=True):
+        if owner is not None:
+            squares.index_add_(0, owner, gradient.flatten(1).square().sum(1))
+    divisors = squares**0.25
+    for gradient, owner in zip(gradients, owners, strict=True):
+        yield gradient / (divisors.mean() if owner is None else divisors[owner].view(-1, *[1] * (gradient.ndim - 1)))
+
+
+def _add_gram(total: Tensor, x: Tensor) -> None:
     """Add ``x.T @ x`` to the upper triangle of ``total``."""
     for start in range(0, len(total), _BAND):
         total[start : start + _BAND, start:].addmm_(x[:, start : start + _BAND].T, x[:, start:])
-
-
-def _tempered(gradients: Sequence[Tensor], batch: packed.Batch) -> list[Tensor]:
-    """A few texts on the edge between two answers would otherwise outweigh all the rest."""
-    texts = len(batch.rows)
-    owners = batch.cells // batch.mask.shape[1]
-    # A state has a row for each token, or for each text. Where the two counts are equal, so are the rows.
-    by_row = [torch.arange(texts) if len(gradient) == texts else owners for gradient in gradients]
-    sizes = torch.full((texts,), 1e-30)
-    for gradient, rows in zip(gradients, by_row, strict=True):
-        sizes.index_add_(0, rows, gradient.square().sum(1))
-    return [gradient / sizes[rows, None] ** 0.25 for gradient, rows in zip(gradients, by_row, strict=True)]
 
 
 def _symmetric(upper: Tensor) -> Tensor:

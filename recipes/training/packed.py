@@ -1,7 +1,8 @@
-"""An encoder's forward pass without the work that the fused graph also leaves out, for training and calibration.
+"""An encoder's forward pass on packed sequences, without padding, for distillation and calibration.
 
-A batch's real tokens are the rows of one matrix, and only attention sees a padded rectangle. Where the head reads the
-first token alone, no other is computed from the last attention on. The weights are the model's own.
+A batch's real tokens are the rows of one matrix, and only attention sees a padded rectangle. If the head reads only the
+first token, no other token is computed from the last attention on. The fused ONNX graph saves the same work. The
+weights are the model's own.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from recipes.models import Encoder
 from recipes.models.embedder import embed
 from recipes.models.heads import ANSWER, SEQUENCE
 
-_ROUNDED = 64  # the matrix's rows are a multiple of this, since oneDNN compiles a kernel for each shape that it meets
+_ROW_MULTIPLE = 64  # the matrix is filled up to this, since oneDNN compiles a kernel for each shape that it meets
 _ACTIVATIONS: dict[str, Any] = {
     "gelu": functional.gelu,
     "gelu_tanh": nn.GELU("tanh"),
@@ -34,7 +35,7 @@ class Batch:
     ids: Tensor  # (tokens,), with some filler at the end
     segments: Tensor
     positions: Tensor
-    rows: Tensor  # (texts, length): each cell's token
+    rows: Tensor  # (texts, length): for each cell of the padded rectangle, the index of its token
     mask: Tensor  # (texts, length): False at padding
     cells: Tensor  # (tokens,): each token's place in the flattened rectangle
     count: int  # of the real tokens
@@ -51,37 +52,43 @@ class Batch:
             real = (ids != padding_index)[rows] & mask
             positions = (real.cumsum(1) * real)[mask] + padding_index
         ids, segments, positions, cells = (
-            functional.pad(part, (0, -len(ids) % _ROUNDED)) for part in (ids, segments, positions, cells)
+            functional.pad(part, (0, -len(ids) % _ROW_MULTIPLE)) for part in (ids, segments, positions, cells)
         )
         return cls(ids, segments, positions, rows, mask, cells, int(lengths.sum()))
 
+    @property
+    def text_ids(self) -> Tensor:
+        """(tokens,): the text that each token is from."""
+        return self.cells // self.mask.shape[1]
+
     def padded(self, x: Tensor) -> Tensor:
-        """From (tokens, width) to (texts, length, width)."""
+        """From (tokens, hidden size) to (texts, length, hidden size)."""
         return x.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
 
     def firsts(self, x: Tensor) -> Tensor:
+        """The row of each text's first token."""
         return x.index_select(0, self.rows[:, 0])
 
 
 @dataclass(frozen=True)
 class Sublayer:
-    """``x = norm(x + writer(a))``, where the activations ``a`` are attention's results or the feed-forward units."""
+    """``x = norm(x + writer(a))``, where the activations ``a`` are those of the heads or the feed-forward neurons."""
 
-    readers: tuple[nn.Linear, ...]  # query, key and value; or the one layer up
+    readers: tuple[nn.Linear, ...]  # query, key and value; or the feed-forward network's first matrix
     writer: nn.Linear
     norm: nn.LayerNorm
-    size: int  # heads, or units
+    size: int  # how many heads, or neurons
     activation: str | None  # None for attention
     first_only: bool  # whether its output is for each text's first token alone
 
     def activations(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The rows of ``x`` that go on, and their activations."""
+        """The rows of ``x`` that the residual connection carries on, and their activations."""
         if not self.size:
             return x, x[:, :0]
         if self.activation is not None:
             return x, _ACTIVATIONS[self.activation](self.readers[0](x))
-        going_on, (query, *others) = batch.firsts(x) if self.first_only else x, self.readers
-        parts = [query(going_on)[:, None] if self.first_only else batch.padded(query(x))]
+        residual, (query, *others) = batch.firsts(x) if self.first_only else x, self.readers
+        parts = [query(residual)[:, None] if self.first_only else batch.padded(query(x))]
         parts += [batch.padded(layer(x)) for layer in others]
         # On a CPU, this kernel's backward pass is several times quicker in float32.
         with torch.autocast("cpu", enabled=False):
@@ -89,9 +96,10 @@ class Sublayer:
             q, k, v = (part.to(dtype).unflatten(2, (self.size, -1)).transpose(1, 2) for part in parts)
             context = functional.scaled_dot_product_attention(q, k, v, batch.mask[:, None, None])
         context = context.to(parts[0].dtype).transpose(1, 2).flatten(2).flatten(0, 1)
-        return going_on, context if self.first_only else context.index_select(0, batch.cells)
+        return residual, context if self.first_only else context.index_select(0, batch.cells)
 
     def total(self, x: Tensor, activations: Tensor) -> Tensor:
+        """The sum that LayerNorm reads."""
         return x + (self.writer(activations) if self.size else self.writer.bias)
 
 
@@ -123,7 +131,7 @@ def pooled(encoder: Encoder, x: Tensor) -> Tensor:
 
 
 def outputs(encoder: Encoder, x: Tensor, batch: Batch) -> Tensor:
-    """From the last state: (texts, classes), (texts, dimensions), (texts, length, tags) or (texts, 2, length)."""
+    """From the last layer: (texts, classes), (texts, dimensions), (texts, length, tags) or (texts, 2, length)."""
     first_only = encoder.first_only_from < len(encoder.blocks)
     with torch.autocast("cpu", enabled=False):
         if (embedder := encoder.embedder) is not None:
@@ -138,7 +146,7 @@ def outputs(encoder: Encoder, x: Tensor, batch: Batch) -> Tensor:
 
 
 def forward(encoder: Encoder, batch: Batch, extra: Tensor | float = 0.0) -> tuple[Tensor, list[Tensor]]:
-    """The outputs, and the state after each layer. ``extra`` is added to the embeddings."""
+    """The outputs, and the hidden state after each layer. ``extra`` is added to the embeddings."""
     x = encoder.embedding_norm(summed_embeddings(encoder, batch) + extra)
     states = [state for _, _, state in steps(encoder, x, batch)][1::2]
     return outputs(encoder, states[-1], batch), states

@@ -1,4 +1,4 @@
-"""Error-compensating rounding: of one matrix, and of a whole model."""
+"""GPTQ: of one matrix, and of a whole model."""
 
 from itertools import islice
 
@@ -11,12 +11,18 @@ from tiny import amplify, both, make_batch, make_model, relative_error
 
 import recipes
 from recipes import InputError
-from recipes.goals.school import School
+from recipes.models.shapes import require_encoder
+from recipes.prune import measure_curvature
+from recipes.prune.encoder import collect_statistics
+from recipes.prune.encoder.principal_components import projections
 from recipes.quantize import smoothing_scales
-from recipes.quantize.gptq import round_both_ways
+from recipes.quantize.gptq import two_sided_gptq
 from recipes.quantize.post_training import GPTQQuantizer, fine_tune_scales, gptq, round_to_nearest
 from recipes.runtime.smoothquant_scales import noted_scales, store_scales
 from recipes.tensor import quantized_weights
+from recipes.training.augmentation import DataAugmentation
+from recipes.training.cached_teacher import Teacher
+from recipes.training.objective import Objective
 
 
 def normal(*shape, seed=0):
@@ -33,7 +39,7 @@ def test_the_second_of_two_like_inputs_makes_up_for_the_first():
 
 
 @given(st.integers(1, 9), st.integers(1, 300), st.floats(0.1, 4))
-def test_with_unrelated_inputs_it_is_plain_rounding(rows, columns, step):
+def test_with_unrelated_inputs_it_rounds_to_nearest(rows, columns, step):
     weight = normal(rows, columns)
     assert torch.equal(gptq(weight, torch.diag(torch.arange(1.0, columns + 1)), step), (weight / step).round().char())
 
@@ -60,21 +66,34 @@ def test_bad_arguments_are_named(covariance, step, message):
 
 def test_passing_errors_between_rows_beats_passing_them_along_rows_at_the_same_steps():
     weight, inputs, outputs = normal(80, 60), correlated(60), correlated(80, seed=1)
-    codes, steps = round_both_ways(weight, inputs, outputs, 1e-4)
+    codes, steps = two_sided_gptq(weight, inputs, outputs, 1e-4)
     errors = [weight - each * steps[:, None] for each in (codes, gptq(weight, inputs, steps))]
     ours, along_rows = (torch.trace(outputs @ error @ inputs @ error.T) for error in errors)
     assert ours < along_rows / 2
 
 
-@pytest.fixture
-def school(model, tokenizer, sample):
-    encoded = tokenizer(sample["train"][:]["text"])["input_ids"]
-    return School(model, [np.array([ids, [0] * len(ids)], np.int32) for ids in encoded], tokenizer.all_special_ids, 1)
+@pytest.fixture(scope="module")
+def texts(tokenizer, sample):
+    return [np.array([ids, [0] * len(ids)], np.int32) for ids in tokenizer(sample["train"][:]["text"])["input_ids"]]
 
 
 @pytest.fixture
-def rounder(school):
-    return GPTQQuantizer(school.model, islice(school.batches, 8), school.texts)
+def batches(model, texts, tokenizer):
+    return DataAugmentation(texts, require_encoder(model), tokenizer.all_special_ids).batches()
+
+
+@pytest.fixture
+def quantizer(model, batches, texts):
+    return GPTQQuantizer(model, islice(batches, 8), texts)
+
+
+@pytest.fixture
+def teacher(model, batches):
+    statistics = collect_statistics(model, list(islice(batches, 2)))
+    teacher = Teacher(model, batches, projections(statistics), Objective.of(model), memory=1e8)
+    for _ in range(2):
+        teacher.prepare(0)  # one batch each time
+    return teacher
 
 
 @pytest.fixture
@@ -88,24 +107,24 @@ def size(model, folder):
     return sum(row.bytes for row in recipes.storage.describe(recipes.save(model, folder / "model.h5")))
 
 
-def test_it_is_smaller_and_closer_than_plain_rounding(model, rounder, error, tmp_path):
+def test_it_is_smaller_and_closer_than_rounding_to_nearest(model, quantizer, error, tmp_path):
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    ours, plain = rounder.at(8), round_to_nearest(model, 1)
-    assert size(ours, tmp_path) < size(plain, tmp_path) and error(ours) < error(plain) / 2
+    ours, nearest = quantizer.at(8), round_to_nearest(model, 1)
+    assert size(ours, tmp_path) < size(nearest, tmp_path) and error(ours) < error(nearest) / 2
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_coarser_is_smaller_and_further_and_the_file_loses_nothing(rounder, error, tmp_path):
-    models = [rounder.at(coarseness) for coarseness in (1, 64, 256)]
+def test_a_larger_step_size_is_smaller_and_further_and_the_file_loses_nothing(quantizer, error, tmp_path):
+    models = [quantizer.at(step_size) for step_size in (1, 64, 256)]
     sizes, errors = [size(each, tmp_path) for each in models], [error(each) for each in models]
     assert sizes[0] > sizes[1] > sizes[2] and errors[0] < errors[1] < errors[2]
     loaded = recipes.load(tmp_path / "model.h5")
     torch.testing.assert_close(loaded.state_dict(), models[-1].state_dict(), rtol=0, atol=0)
 
 
-def test_a_word_that_the_text_lacks_keeps_its_vector(school, model):
-    unseen = np.setdiff1d(np.arange(5, model.config.vocab_size), np.concatenate([text[0] for text in school.texts]))
-    rounded = GPTQQuantizer(model, islice(school.batches, 4), school.texts).at(0.1)
+def test_a_word_that_the_text_lacks_keeps_its_vector(batches, texts, model):
+    unseen = np.setdiff1d(np.arange(5, model.config.vocab_size), np.concatenate([text[0] for text in texts]))
+    rounded = GPTQQuantizer(model, islice(batches, 4), texts).at(0.1)
     before, after = (each.get_input_embeddings().weight.detach()[unseen] for each in (model, rounded))
     assert (
         len(unseen) > 100 and (torch.cdist(after, before).argmin(1) == torch.arange(len(unseen))).float().mean() > 0.9
@@ -113,25 +132,25 @@ def test_a_word_that_the_text_lacks_keeps_its_vector(school, model):
 
 
 @pytest.mark.parametrize("name", ["intermediate.dense", "output.dense", "attention.self.value"])
-def test_a_layer_of_zeros_is_rounded_to_finite_values(school, model, name):
+def test_a_layer_of_zeros_is_rounded_to_finite_values(batches, texts, model, name):
     for parameter in model.bert.encoder.layer[0].get_submodule(name).parameters():
         parameter.detach().zero_()
-    for rounded in (GPTQQuantizer(model, islice(school.batches, 2), school.texts).at(1), round_to_nearest(model, 1)):
+    for rounded in (GPTQQuantizer(model, islice(batches, 2), texts).at(1), round_to_nearest(model, 1)):
         assert all(parameter.isfinite().all() for parameter in rounded.parameters())
         assert not rounded.bert.encoder.layer[0].get_submodule(name).weight.any()
 
 
-def test_mending_keeps_the_codes_and_comes_closer(school, model, error, monkeypatch):
+def test_fine_tuning_the_scales_keeps_the_codes_and_comes_closer(teacher, model, error, monkeypatch):
     monkeypatch.setattr("recipes.training.cached_teacher.MOST_STEPS", 40)
     rounded = round_to_nearest(model, 3)
     codes, before = quantized_weights(rounded), error(rounded)
-    fine_tune_scales(rounded, school.teacher, 1e6)
+    fine_tune_scales(rounded, teacher, 1e6)
     after = quantized_weights(rounded)
     assert codes.keys() == after.keys() and all(torch.equal(codes[name].codes, after[name].codes) for name in codes)
     assert error(rounded) < 0.9 * before
 
 
-def test_noted_scales_survive_the_file_and_save_the_export_from_a_loud_channel(model, tmp_path):
+def test_smoothquant_scales_survive_the_file_and_save_the_export_from_an_outlier_channel(model, tmp_path):
     amplify(model)
     batch = make_batch(16, 12)
     plain = relative_error(*both(model, recipes.export_onnx(model, tmp_path / "plain.onnx", int8=True), batch))
@@ -140,10 +159,10 @@ def test_noted_scales_survive_the_file_and_save_the_export_from_a_loud_channel(m
     assert relative_error(*both(model, recipes.export_onnx(loaded, tmp_path / "a.onnx", int8=True), batch)) < plain / 3
 
 
-@pytest.mark.parametrize("hint", ["kk", "K" * 32, 7, None])
-def test_a_hint_that_does_not_fit_is_ignored(hint):
+@pytest.mark.parametrize("stored", ["kk", "K" * 32, 7, None])
+def test_stored_smoothquant_scales_that_do_not_fit_are_ignored(stored):
     model = make_model("bert")
-    model.config.smoothing = {"bert.pooler.dense.weight": hint, "classifier.weight": "jkl" + "k" * 29, "gone": "k"}
+    model.config.smoothing = {"bert.pooler.dense.weight": stored, "classifier.weight": "jkl" + "k" * 29, "gone": "k"}
     assert {name: x[:3].tolist() for name, x in noted_scales(model).items()} == {"classifier.weight": [0.5, 1, 2]}
 
 
@@ -160,3 +179,12 @@ def test_an_eight_bit_step_uses_all_of_int8_and_a_smaller_one_is_refused():
     for wrong in (0, 128, "7", True):
         with pytest.raises(InputError, match="largest_code"):
             gptq(weight, covariance, step, largest_code=wrong)
+
+
+def test_gradients_that_are_not_finite_are_refused(model, batches, texts):
+    batch = {name: torch.from_numpy(value) for name, value in make_batch(4, 12).items()}
+    model.bert.pooler.dense.bias.detach()[0] = torch.nan
+    with pytest.raises(InputError, match="gradients are not finite"):
+        GPTQQuantizer(model, islice(batches, 1), texts)
+    with pytest.raises(InputError, match="gradients are not finite"):
+        measure_curvature(model, [batch])
