@@ -259,7 +259,7 @@ def test_any_head_loads_from_shards_and_survives_the_file(tmp_path, kind, head):
     assert same(load_quantized_model(path, into=blank), pytorch(model))
 
 
-@pytest.mark.parametrize(("layers", "message"), [(3, "missing weights: bert.encoder.layer.2"), (1, "surplus weights")])
+@pytest.mark.parametrize(("layers", "message"), [(3, "file lacks bert.encoder.layer.2"), (1, "the model lacks")])
 def test_weights_that_transformers_would_only_warn_of_are_an_error(tmp_path, layers, message):
     make_model("bert").save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -333,7 +333,7 @@ def test_untied_weights_do_not_load_into_a_tied_model(from_state):
 def test_missing_and_surplus_weights_are_named(from_state):
     state = net().state_dict()
     state["extra.bias"] = state.pop("head.1.bias")
-    with pytest.raises(InputError, match=r"missing weights: head.1.bias; surplus weights: extra.bias"):
+    with pytest.raises(InputError, match=r"the file lacks head.1.bias; the model lacks extra.bias"):
         from_state(Net(), state)
 
 
@@ -357,13 +357,13 @@ def test_a_bad_argument_says_what_would_do(logdir, options, message):
         quantize(logdir, **{"model": Net()} | options)
 
 
-# What is swapped, and the file
+# Which layers are quantized, and the file
 
-BY_ROW, TABLE = quantization.per_channel_dynamic_qconfig, quantization.float_qparams_weight_only_qconfig
+PER_CHANNEL, TABLE = quantization.per_channel_dynamic_qconfig, quantization.float_qparams_weight_only_qconfig
 SETTINGS = [
     {},
     {"qconfig_spec": {nn.LSTM, "head"}},
-    {"qconfig_spec": {nn.Linear: BY_ROW, nn.GRU: BY_ROW, "head.0": None, nn.Embedding: TABLE, "bag": TABLE}},
+    {"qconfig_spec": {nn.Linear: PER_CHANNEL, nn.GRU: PER_CHANNEL, "head.0": None, nn.Embedding: TABLE, "bag": TABLE}},
     pytest.param({"dtype": torch.float16}, marks=needs_float16),
 ]
 
@@ -490,7 +490,7 @@ def fixture_model():
     model = nn.Sequential(nn.Embedding(20, 4), nn.Linear(4, 4), nn.LSTM(4, 2))
     for i, parameter in enumerate(model.parameters()):
         parameter.data = (torch.arange(parameter.numel()) * 0.7 + i).sin().view_as(parameter)
-    return model, {"0": TABLE, "1": BY_ROW, "2": quantization.default_dynamic_qconfig}
+    return model, {"0": TABLE, "1": PER_CHANNEL, "2": quantization.default_dynamic_qconfig}
 
 
 def test_a_file_of_format_1_still_opens():

@@ -20,7 +20,7 @@ from recipes.models import Checkpoint
 from recipes.quantize import dynamic_int8
 from recipes.storage import describe
 from recipes.tensor import QuantizedTensor, quantize_affine, quantized_weights
-from recipes.tensor.attached_codes import remember
+from recipes.tensor.attached_codes import attach_codes
 from recipes.tensor.dynamic import computes_in_int8, int8_linear
 
 sys.path.append(str(Path(__file__).parents[1] / "notebooks" / "benchmarks"))
@@ -62,7 +62,7 @@ def scrambled(model):
     return other
 
 
-def forms(path):
+def codecs(path):
     return {row.name: row.form for row in describe(path)}
 
 
@@ -123,7 +123,7 @@ def test_int8_keeps_the_zeros_computes_in_int8_and_leaves_the_model_alone(codec,
     assert model.training and not quantized_weights(model)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     weight = quantized_weights(loaded)[UP]
-    assert computes_in_int8(loaded) and len(weight.scale) == 1 and forms(path)[UP] == codec
+    assert computes_in_int8(loaded) and len(weight.scale) == 1 and codecs(path)[UP] == codec
     assert torch.equal(weight.codes == 0, before[UP] == 0)
     assert_same(loaded, dynamic_int8(model))
 
@@ -163,7 +163,7 @@ def test_codes_of_any_width_and_grouping_survive(path):
     layer, codes = nn.Linear(7, 5), torch.arange(35, dtype=torch.int16).view(5, 7) * 900
     weight = QuantizedTensor(codes, torch.rand(9), torch.arange(9, dtype=torch.int32) * -5000, 4, 15)
     layer.weight.data = weight.dequantize()
-    remember(layer, "weight", weight)
+    attach_codes(layer, "weight", weight)
     found = quantized_weights(recipes.load(recipes.save(layer, path), into=nn.Linear(7, 5)))["weight"]
     torch.testing.assert_close(vars(found), vars(weight), rtol=0, atol=0)
 
@@ -180,9 +180,14 @@ def test_a_zero_point_does_not_hide_the_zeros(path):
 def test_tied_weights_are_stored_once_and_stay_tied(options, path):
     model = make_model("bert", "MaskedLM")
     loaded = recipes.load(recipes.save(model, path, **options))
-    assert forms(path)["cls.predictions.decoder.weight"] == "tied"
+    assert codecs(path)["cls.predictions.decoder.weight"] == "tied"
     assert loaded.cls.predictions.decoder.weight is loaded.get_parameter(TABLE)
     assert relative_error(outputs(loaded), outputs(model)) <= (0.2 if options else 0)
+
+
+def test_a_bias_that_an_int8_layer_shares_with_a_float_module_is_saved(path):
+    model = torch.ao.quantization.quantize_dynamic(make_model("bert", "MaskedLM"))
+    assert_same(recipes.load(recipes.save(model, path)), model)
 
 
 def test_weights_that_were_untied_stay_apart_whatever_the_config_says(path):
@@ -196,7 +201,7 @@ def test_a_shared_layer_is_stored_once_in_int8_and_stays_shared(path):
     model = nn.Sequential(layer, nn.ReLU(), layer)
     loaded = recipes.load(recipes.save(model, path, int8=True), into=model)
     assert loaded[0] is loaded[2] and computes_in_int8(loaded)
-    assert list(forms(recipes.save(loaded, path)).values()) == ["dense", "dense", "tied", "tied"]
+    assert list(codecs(recipes.save(loaded, path)).values()) == ["dense", "dense", "tied", "tied"]
     with pytest.raises(InputError, match=r"one layer for 0\.weight and 2\.weight"):
         recipes.load(recipes.save(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)), path), into=model)
 
@@ -260,7 +265,7 @@ def write_ours(model, path, encoder_only=False):
 def test_an_encoder_loads_only_on_request_and_tells_what_was_kept(write, path):
     model = tutorial_layout.quantize(pruned(make_model("bert")))
     write(model, path, encoder_only=True)
-    assert not [name for name in forms(path) if "embedding" in name or "pooler" in name]
+    assert not [name for name in codecs(path) if "embedding" in name or "pooler" in name]
     other = tutorial_layout.quantize(scrambled(make_model("bert")))
     other.bert.embeddings, other.bert.pooler = model.bert.embeddings, model.bert.pooler
     with pytest.raises(InputError, match=r"model\.h5.*encoder-only.*partial=True"):

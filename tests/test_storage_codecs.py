@@ -159,7 +159,7 @@ def test_the_specification_reads_a_file_with_zeros_of_both_signs_and_nan(codec, 
         }
 
 
-def test_the_specification_covers_groups_that_share_grids(tmp_path):
+def test_the_specification_covers_groups_that_share_scales(tmp_path):
     torch.manual_seed(0)
     quantizer = recipes.quantize.DiffQuantizer(torch.nn.Linear(64, 64), group_size=7, min_bits=1, max_bits=8)
     quantizer.learned("weight").data.normal_(std=3)

@@ -15,7 +15,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 
 
 @pytest.mark.parametrize(
-    ("name", "forms", "logits", "tolerance"),
+    ("name", "codecs", "logits", "tolerance"),
     [
         (
             "int8",
@@ -26,12 +26,12 @@ FIXTURES = Path(__file__).with_name("fixtures")
         ("csr", {"dense", "csr"}, [0.2338, -0.2986], 1e-4),
     ],
 )
-def test_a_model_of_format_1_gives_the_logits_that_it_gave(name, forms, logits, tolerance):
+def test_a_model_of_format_1_gives_the_logits_that_it_gave(name, codecs, logits, tolerance):
     path = FIXTURES / f"model-format-1-{name}.h5"
     model = recipes.load(path)
     found = model(torch.arange(4, 12)[None]).logits.flatten()[: len(logits)]
     assert found.tolist() == pytest.approx(logits, abs=tolerance)
-    assert {row.form for row in describe(path)} == forms
+    assert {row.form for row in describe(path)} == codecs
     expected = read_by_the_specification(path)
     codes = {name: weight.codes for name, weight in quantized_weights(model).items()}
     for key, tensor in (dict(model.named_parameters()) | codes).items():

@@ -2,7 +2,7 @@
 
 from recipes.checkpoints.finding import find_checkpoint, weight_files
 from recipes.checkpoints.pipeline import quantize_model_from_checkpoint
-from recipes.checkpoints.stored import destination, load_quantized_model, save_quantized_model
+from recipes.checkpoints.quantized_file import destination, load_quantized_model, save_quantized_model
 
 __all__ = [
     "destination",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,12 @@ import torch
 from torch import nn
 
 from recipes.checkpoints import catalyst
-from recipes.checkpoints.finding import find_checkpoint, weight_files
-from recipes.checkpoints.fitting import fill, float_copy
-from recipes.checkpoints.reading import read_weights
-from recipes.checkpoints.trainer import load_pretrained
-from recipes.errors import InputError
-from recipes.tensor.attached_codes import attached
-from recipes.tensor.dynamic_state import check_settings, quantize_layers
+from recipes.checkpoints.finding import find_checkpoint
+from recipes.checkpoints.weights import float_copy, load_into, load_pretrained
+from recipes.errors import InputError, unknown
+from recipes.storage.entries import dtype_name
+from recipes.tensor.attached_codes import attached_quantizers
+from recipes.tensor.dynamic import quantize_layers, require_engine
 
 
 def quantize_model_from_checkpoint(
@@ -42,7 +41,13 @@ def quantize_model_from_checkpoint(
     and recurrent layers. ``dtype`` is qint8 or float16. ``backend`` is the quantized engine that this model will
     run on; the process's own setting stays. Code and pickled objects in the folder run only with ``trust_code``.
     """
-    check_settings(qconfig_spec, dtype, backend)
+    require_engine(backend)
+    if dtype_name(dtype) not in ("qint8", "float16"):
+        raise unknown("dtype", dtype_name(dtype), ("qint8", "float16"))
+    spec = qconfig_spec
+    collection = isinstance(spec, set | frozenset | list | tuple | Mapping)
+    if spec is not None and not (collection and all(isinstance(key, str | type) for key in spec)):
+        raise InputError(f"qconfig_spec={spec!r} is no set or dict of classes and names. Pass one like {{nn.Linear}}.")
     if not isinstance(trust_code, bool | np.bool_):
         raise InputError(f"trust_code={trust_code!r} is not True or False. Pass one of those.")
     trust_code = bool(trust_code)
@@ -56,7 +61,7 @@ def quantize_model_from_checkpoint(
     params = catalyst.model_params(run, stage) if is_catalyst else {}
 
     if model is not None:
-        trained = _load_into(float_copy(model, "model"), checkpoint, trust_code)
+        trained = load_into(float_copy(model, "model"), checkpoint, trust_code)
     elif is_catalyst:
         trained = catalyst.load_catalyst(run, params, checkpoint, trust_code)
     elif (checkpoint / "config.json").is_file():
@@ -66,19 +71,7 @@ def quantize_model_from_checkpoint(
             f"{checkpoint} has no config to rebuild its model from. Build the model in Python, and call "
             "recipes.quantize_model_from_checkpoint with model=."
         )
-    for quantizer in attached(trained):
+    for quantizer in attached_quantizers(trained):
         quantizer.quantize()
         quantizer.detach()
-    return quantize_layers(trained, qconfig_spec, dtype, backend)
-
-
-def _load_into(model: nn.Module, checkpoint: Path, trust_code: bool) -> nn.Module:
-    weights = {name: w for file in weight_files(checkpoint) for name, w in read_weights(file, trust_code).items()}
-    try:
-        return fill(model, weights, checkpoint)
-    except InputError:
-        pretrained = checkpoint.is_dir() and hasattr(model, "from_pretrained") and hasattr(model, "config")
-        if not pretrained or attached(model):
-            raise
-    # transformers saves some weights under other names than they have in memory, and only it knows which.
-    return fill(model, load_pretrained(checkpoint, trust_code, like=model).state_dict(), checkpoint)
+    return quantize_layers(trained, spec, dtype_name(dtype) == "float16", backend)

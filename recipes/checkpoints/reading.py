@@ -31,7 +31,7 @@ class _Skipped:
 
 
 # What training loops leave beside the weights, in metrics and settings, and ``weights_only=True`` would refuse.
-_BYSTANDERS: list[Any] = [
+_SKIPPED_CLASSES: list[Any] = [
     (lambda *_: {}, "collections.defaultdict"),
     *((_Skipped, f"builtins.{name}") for name in ("dict", "float", "int", "list")),  # a defaultdict's factory
     *((_Skipped, f"numpy.{core}.multiarray.{f}") for core in ("core", "_core") for f in ("scalar", "_reconstruct")),
@@ -48,7 +48,7 @@ def read_file(path: Path, trust_code: bool = False) -> Any:
         with warnings.catch_warnings(action="ignore"):  # of old storage classes and pickle protocols
             if trust_code:
                 return torch.load(path, "cpu", weights_only=False, mmap=zipfile.is_zipfile(path))
-            with torch.serialization.safe_globals(_BYSTANDERS):
+            with torch.serialization.safe_globals(_SKIPPED_CLASSES):
                 return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # a damaged pickle can raise anything
         if isinstance(error, pickle.UnpicklingError) and not trust_code:

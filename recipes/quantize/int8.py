@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 from torch import nn
@@ -10,7 +9,7 @@ from torch import nn
 from recipes.errors import InputError
 from recipes.models import for_inference
 from recipes.tensor import quantize_symmetric
-from recipes.tensor.dynamic import int8_linear
+from recipes.tensor.dynamic import copy_model, int8_linear
 
 
 def dynamic_int8(model: Any, *, per_channel: bool = False) -> Any:
@@ -27,4 +26,4 @@ def dynamic_int8(model: Any, *, per_channel: bool = False) -> Any:
     }
     if not replacements:
         raise InputError(f"The {type(model).__name__} has no float nn.Linear layer. Pass the model before quantizing.")
-    return copy.deepcopy(model, replacements)
+    return copy_model(model, replacements)

@@ -38,12 +38,13 @@ _NO_EFFECT = re.compile(  # on the outputs of a model in eval mode
 
 
 def record(model: Any) -> dict[str, Any]:
+    """The manifest's "model": the class, the config, and for an embedder its pooling and dense layers."""
     if isinstance(model, Embedder):
         steps: list[Any] = list(model.dense)
         dense = [[x.in_features, x.out_features, x.bias is not None, type(after).__name__] for x, after in steps]
         found = record(model.base_model) | {"embedder": {"settings": asdict(model.settings), "dense": dense}}
         if model.settings.output == LOGITS:  # its classes are named in its own config, not in its encoder's
-            found["config"] = _harmless({k: v for k, v in model.config.to_dict().items() if k != "embedder"})
+            found["config"] = _sanitized({k: v for k, v in model.config.to_dict().items() if k != "embedder"})
         return found
     kind = type(model)
     if _model_class(kind.__name__) is not kind:
@@ -54,7 +55,7 @@ def record(model: Any) -> dict[str, Any]:
     no_pooler = "add_pooling_layer" in inspect.signature(kind).parameters and getattr(model, "pooler", True) is None
     return {
         "class": kind.__name__,
-        "config": _harmless(model.config.to_dict()),
+        "config": _sanitized(model.config.to_dict()),
         "attention": attention if attention in _ATTENTION else None,
         "pooler": not no_pooler,
     }
@@ -65,7 +66,7 @@ def build(architecture: dict[str, Any], tensors: int) -> nn.Module:
     kind, attention = _model_class(architecture["class"]), architecture["attention"]
     if attention not in (None, *_ATTENTION):
         raise InputError(f"it asks for the attention code {attention!r}, which is never fetched or run. {_INTO}")
-    settings = _harmless(architecture["config"])
+    settings = _sanitized(architecture["config"])
     left, thread = 1000 + 10 * tensors, threading.get_ident()
 
     def count(*_: Any) -> None:
@@ -115,12 +116,12 @@ def _model_class(name: str) -> Any:
     return kind
 
 
-def _harmless(value: Any, key: str = "") -> Any:
+def _sanitized(value: Any, key: str = "") -> Any:
     """The settings without those that choose code. Counts that would keep a constructor busy are refused."""
     if isinstance(value, dict) and key not in _LABELS:
-        return {k: _harmless(v, str(k)) for k, v in value.items() if not _CHOOSES_CODE.search(str(k))}
+        return {k: _sanitized(v, str(k)) for k, v in value.items() if not _CHOOSES_CODE.search(str(k))}
     if isinstance(value, list):
-        return [_harmless(item, key) for item in value]
+        return [_sanitized(item, key) for item in value]
     if isinstance(value, int) and value > _MOST and _COUNTS.search(key):
         raise InputError(f"its config has {key}={value}, and at most {_MOST} are built from a file. {_INTO}")
     return value

@@ -1,74 +1,106 @@
-"""What a file holds. Shapes are known before any tensor is read, so that they can be checked first."""
+"""Open a file and list what it holds. No tensor is read yet, so that shapes and sizes can be checked first."""
 
 from __future__ import annotations
 
 import json
-import math
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import h5py
-import torch
+import numpy as np
 from torch import Tensor
 
-from recipes.errors import InputError
+from recipes.errors import InputError, first_line
 from recipes.storage import container, entries
-from recipes.tensor import LowRank, QuantizedTensor
+from recipes.storage.entries import StoredTensor, dataset_name
+from recipes.storage.entropy_coding import entropy_bits
+from recipes.storage.tutorial import read_tutorial
 
 MANIFEST = "manifest"
 MANIFEST_LIMIT = 2**25  # bytes
 _ENTRY_KEYS = {"shape", "dtype", "stored", "form", "crc32", "quantized", "compute", "derived", "rank"}
 
 
-@dataclass(frozen=True, eq=False)
-class Stored:
-    """A tensor in a file. Tied names share one of these."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype  # in the model
-    stored: str  # the type in the file
-    form: str
-    size: int  # the bytes of its datasets
-    read: Callable[[], Tensor | QuantizedTensor | LowRank]
-    int8: bool = False  # the weight of a linear layer that computes in int8
-    derived: bool = False  # a buffer that the model can also compute from its config
-
-    def __post_init__(self) -> None:
-        if not all(type(n) is int and n >= 0 for n in self.shape):
-            raise ValueError(f"{self.shape} is not a shape")
-
-    @property
-    def decoded_size(self) -> int:
-        return math.prod(max(n, 1) for n in self.shape) * max(self.dtype.itemsize, entries.DTYPES[self.stored].itemsize)
-
-
 @dataclass(frozen=True)
 class Contents:
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
     architecture: dict[str, Any] | None = None
     from_tutorial: bool = False
 
 
-def dataset_name(tensor: str, part: str) -> str:
-    return f"{quote(tensor, safe='')}:{part}"
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    form: str  # the codec: "dense", "csr" or "entropy"; or "tied", for another name of a tensor that is listed already
+    dtype: str  # as stored
+    shape: tuple[int, ...]
+    bytes: int  # with its scales and tables, and without HDF5's own records
 
 
-def read_manifest(datasets: Mapping[str, h5py.Dataset]) -> Contents:
+def describe(path: str | os.PathLike[str]) -> list[TensorInfo]:
+    """Where a file's bytes go. No tensor is decoded. ``pandas.DataFrame`` takes the result."""
+    rows, seen = [], set()
+    with open_file(Path(path).expanduser()) as contents:
+        for name, tensor in contents.tensors.items():
+            codec, size = ("tied", 0) if tensor in seen else (tensor.codec, tensor.size)
+            rows.append(TensorInfo(name, codec, tensor.stored, tensor.shape, size))
+            seen.add(tensor)
+    return rows
+
+
+def entropy_bytes(codes: Tensor | np.ndarray) -> float:
+    """The order-0 entropy of integer codes, zeros included: the least bytes for a coder that knows their counts."""
+    array = np.asarray(codes.detach().cpu() if isinstance(codes, Tensor) else codes)
+    if array.dtype.kind not in "iub":
+        raise InputError(f"The codes are {array.dtype}. Pass integers, such as a QuantizedTensor's .codes.")
+    return entropy_bits(array) / 8
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[Contents]:
+    """The contents of a file of either layout. Whatever goes wrong in the block becomes one error that names it."""
+    try:
+        if path.is_dir():
+            raise InputError(f"it is a folder. Pass the file that recipes.save wrote, such as {path / 'model.h5'}.")
+        if not path.is_file():
+            raise InputError("there is no such file. Pass the .h5 file that recipes.save wrote.")
+        ours = container.verify(path)
+        if not ours and not h5py.is_hdf5(path):
+            raise InputError("it is not an HDF5 file. Pass the .h5 file that recipes.save wrote.")
+        with h5py.File(path, "r", locking=False) as file:
+            datasets = container.datasets(file, path.stat().st_size)
+            if not ours and MANIFEST in datasets:
+                raise InputError(f"its header is damaged, or a tool that rewrote it left that out. {container.AGAIN}")
+            yield _read_manifest(datasets) if ours else Contents(read_tutorial(file, datasets), from_tutorial=True)
+    except InputError as error:
+        raise InputError(f"Can't load {path}: {error}") from error
+    except PermissionError as error:
+        raise InputError(f"Can't load {path}: {error.strerror}. Ask for the right to read it.") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # h5py, json, numpy and torch each have several ways to refuse malformed data
+        cause = f"{first_line(error)} is missing" if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"Can't load {path}: it is damaged ({cause}). {container.AGAIN}") from error
+
+
+def _read_manifest(datasets: Mapping[str, h5py.Dataset]) -> Contents:
     if datasets[MANIFEST].nbytes > MANIFEST_LIMIT:
         raise ValueError(f"its manifest is over {MANIFEST_LIMIT:,} bytes")
     manifest = json.loads(container.read(datasets[MANIFEST]).tobytes())
     _require_known(set(manifest) - {"model", "tensors", "tied"})
     unused = {name: dataset for name, dataset in datasets.items() if name != MANIFEST}
-    tensors = {name: _stored(name, entry, unused) for name, entry in manifest["tensors"].items()}
+    tensors = {name: _read_entry(name, entry, unused) for name, entry in manifest["tensors"].items()}
     if unused:
         raise ValueError(f"its manifest does not list the dataset {min(unused)!r}")
     tied = {name: tensors[first] for name, first in manifest["tied"].items() if name not in tensors}
     return Contents(tensors | tied, manifest["model"])
 
 
-def _stored(name: str, entry: dict[str, Any], unused: dict[str, h5py.Dataset]) -> Stored:
+def _read_entry(name: str, entry: dict[str, Any], unused: dict[str, h5py.Dataset]) -> StoredTensor:
     _require_known(set(entry) - _ENTRY_KEYS)
     _require_known({entry["form"]} - {"dense", *entries.CODECS})
     _require_known({entry["dtype"], entry["stored"]} - set(entries.DTYPES))
@@ -78,7 +110,7 @@ def _stored(name: str, entry: dict[str, Any], unused: dict[str, h5py.Dataset]) -
     elif entry["stored"] != entry["dtype"] and not (entry["stored"] == "float16" and "float" in entry["dtype"]):
         raise ValueError(f"{name} is {entry['dtype']}, stored as {entry['stored']} with no scales")
     parts = {part: unused.pop(key) for part in entries.PARTS if (key := dataset_name(name, part)) in unused}
-    return Stored(
+    return StoredTensor(
         tuple(entry["shape"]),
         entries.DTYPES[entry["dtype"]],
         entry["stored"],
@@ -90,7 +122,7 @@ def _stored(name: str, entry: dict[str, Any], unused: dict[str, h5py.Dataset]) -
     )
 
 
-def _require_known(strange: set[str]) -> None:
+def _require_known(words: set[str]) -> None:
     """A reader that passed over what it doesn't know could give a wrong model."""
-    if strange:
-        raise InputError(f"it uses {min(strange)!r}, which needs a newer release. Upgrade compression-recipes.")
+    if words:
+        raise InputError(f"it uses {min(words)!r}, which needs a newer release. Upgrade compression-recipes.")

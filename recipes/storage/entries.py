@@ -1,10 +1,13 @@
-"""One tensor to and from its entry in the manifest and its datasets."""
+"""One tensor to and from its entry in the manifest and its parts, each of which is an HDF5 dataset."""
 
 from __future__ import annotations
 
+import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import torch
@@ -17,8 +20,8 @@ from recipes.tensor import LowRank, QuantizedTensor
 CODECS = {"entropy": entropy_coding, "csr": csr}
 OPTIONAL = ("grids", "offset")  # parts of a quantized tensor that its entry announces, so that older readers refuse it
 FACTORS = ("basis", "centre")  # of a tensor whose entry has a rank
-_OF_FORMS = ("values", "data", "indices", "indptr", "levels", "blocks", "counts", "words")
-PARTS = (*_OF_FORMS, "scale", "zero_point", *OPTIONAL, *FACTORS)
+_OF_CODECS = ("values", "data", "indices", "indptr", "levels", "blocks", "counts", "words")
+PARTS = (*_OF_CODECS, "scale", "zero_point", *OPTIONAL, *FACTORS)
 DTYPES = {
     name: getattr(torch, name)
     for name in ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -26,11 +29,38 @@ DTYPES = {
 _CARRIERS = {torch.bfloat16: torch.uint16, torch.bool: torch.uint8}  # for the types that HDF5 lacks
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """A tensor in a file, not read yet. Tied names share one of these."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # in the model
+    stored: str  # the type in the file
+    codec: str
+    size: int  # the bytes of its datasets
+    read: Callable[[], Tensor | QuantizedTensor | LowRank]
+    int8: bool = False  # the weight of a linear layer that computes in int8
+    derived: bool = False  # a buffer that the model can also compute from its config
+
+    def __post_init__(self) -> None:
+        if not all(type(n) is int and n >= 0 for n in self.shape):
+            raise ValueError(f"{self.shape} is not a shape")
+
+    @property
+    def decoded_size(self) -> int:
+        return math.prod(max(n, 1) for n in self.shape) * max(self.dtype.itemsize, DTYPES[self.stored].itemsize)
+
+
+def dataset_name(tensor: str, part: str) -> str:
+    return f"{quote(tensor, safe='')}:{part}"
+
+
+def dtype_name(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def encode(value: Tensor | QuantizedTensor | LowRank, codec: str) -> tuple[dict[str, Any], dict[str, Packed]]:
+    """The entry and the parts. The entry's "form" names the codec that was used, or is "dense" if none helped."""
     entry: dict[str, Any] = {}
     parts: dict[str, Packed] = {}
     if isinstance(value, LowRank):
@@ -46,15 +76,15 @@ def encode(value: Tensor | QuantizedTensor | LowRank, codec: str) -> tuple[dict[
         tensor = value.codes
         if value.zero_point.any():
             parts["zero_point"] = pack(_array(value.zero_point))
-            tensor = tensor - _offsets(value)  # so that the weights that are zero are stored as zeros
+            tensor = tensor - _zero_points(value)  # so that the weights that are zero are stored as zeros
     else:
-        tensor = _narrowed(value.detach().cpu())
+        tensor = _float16_if_lossless(value.detach().cpu())
     array = _array(tensor)
-    form, coded = _smallest(array, codec)
+    chosen, coded = _smallest(array, codec)
     entry |= {
         "shape": list(array.shape),
         "stored": dtype_name(tensor.dtype),
-        "form": form,
+        "form": chosen,
         "crc32": zlib.crc32(array.data),
     }
     return entry, parts | coded
@@ -95,27 +125,28 @@ def _decode(entry: Mapping[str, Any], parts: Mapping[str, np.ndarray]) -> Tensor
         raise ValueError(f"it declares {bits} bits in groups of {group_size}")
     value = QuantizedTensor(tensor, scale, zero_point, group_size, bits, **optional)
     if zero_point.any():
-        tensor += _offsets(value)
+        tensor += _zero_points(value)
     return value
 
 
 def _smallest(array: np.ndarray, codec: str) -> tuple[str, dict[str, Packed]]:
-    forms = {}
+    """The array with the codec or as it is, whichever takes fewer bytes."""
+    tried = {}
     # With fewer zeros, Huffman codes are within a few percent of the entropy and several times quicker to read.
     if 8 * array.itemsize * (array.size - np.count_nonzero(csr.as_matrix(array))) > array.size:
         parts = CODECS[codec].encode(array)
-        forms[codec] = {name: pack(part, find_repeats=codec == "csr") for name, part in parts.items()}
+        tried[codec] = {name: pack(part, find_repeats=codec == "csr") for name, part in parts.items()}
     # Huffman codes take a bit a byte at the least, so there is no need to try them against less.
-    if not forms or array.nbytes <= SMALL or _size(forms[codec]) > array.nbytes / 8:
-        forms["dense"] = {"values": pack(array)}
-    return min(forms.items(), key=lambda form: _size(form[1]))
+    if not tried or array.nbytes <= SMALL or _size(tried[codec]) > array.nbytes / 8:
+        tried["dense"] = {"values": pack(array)}
+    return min(tried.items(), key=lambda each: _size(each[1]))
 
 
 def _size(parts: dict[str, Packed]) -> int:
     return sum(part.size for part in parts.values())
 
 
-def _narrowed(tensor: Tensor) -> Tensor:
+def _float16_if_lossless(tensor: Tensor) -> Tensor:
     """The tensor in float16, if that keeps every bit."""
 
     def fits(values: Tensor) -> bool:
@@ -127,7 +158,7 @@ def _narrowed(tensor: Tensor) -> Tensor:
     return tensor.half() if narrow else tensor
 
 
-def _offsets(value: QuantizedTensor) -> Tensor:
+def _zero_points(value: QuantizedTensor) -> Tensor:
     """Each code's zero point in the codes' own type, in which sums wrap around and so lose nothing."""
     return value.spread(value.zero_point.to(value.codes.dtype))
 

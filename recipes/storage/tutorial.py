@@ -12,15 +12,14 @@ import torch
 
 from recipes.errors import InputError
 from recipes.storage import container, csr
-from recipes.storage.contents import Contents, Stored
-from recipes.storage.entries import DTYPES
+from recipes.storage.entries import DTYPES, StoredTensor
 from recipes.tensor import QuantizedTensor
 
 _PACKED = "._packed_params"
 _SHAPE = f"{_PACKED}.weight.int_repr.shape"
 
 
-def read_tutorial(file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> Contents:
+def read_tutorial(file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> dict[str, StoredTensor]:
     # The only strings are each layer's "qint8". The type of its codes says the same, so they are never parsed.
     names = [name for name in file.attrs if not name.endswith(f"{_PACKED}.dtype")]
     layers = [name.removesuffix(_SHAPE) for name in names if name.endswith(_SHAPE)]
@@ -39,23 +38,22 @@ def read_tutorial(file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> Cont
         scale, zero_point = (arrays.pop(f"{weight}.{part}").item() for part in ("scale", "zero_point"))
         size = sum(part.id.get_storage_size() for part in parts.values())
         read = partial(_codes, parts, shape, scale, zero_point)
-        tensors[f"{layer}.weight"] = Stored(shape, torch.float32, "int8", "csr", size, read, int8=True)
+        tensors[f"{layer}.weight"] = StoredTensor(shape, torch.float32, "int8", "csr", size, read, int8=True)
         for unused in ("scale", "zero_point"):  # of the output, which a dynamic layer leaves in float
             arrays.pop(f"{layer}.{unused}", None)
-    tensors |= {name.replace(f"{_PACKED}.bias", ".bias"): _plain(array) for name, array in arrays.items()}
-    return Contents(tensors, from_tutorial=True)
+    return tensors | {name.replace(f"{_PACKED}.bias", ".bias"): _plain(array) for name, array in arrays.items()}
 
 
-def _plain(array: h5py.Dataset | np.ndarray) -> Stored:
+def _plain(array: h5py.Dataset | np.ndarray) -> StoredTensor:
     size, read = (
         (array.nbytes, np.array) if isinstance(array, np.ndarray) else (array.id.get_storage_size(), container.read)
     )
     kind = array.dtype.name
-    return Stored(array.shape, DTYPES[kind], kind, "dense", size, lambda: torch.tensor(read(array)))
+    return StoredTensor(array.shape, DTYPES[kind], kind, "dense", size, lambda: torch.tensor(read(array)))
 
 
 def _codes(parts: Mapping[str, h5py.Dataset], shape: tuple[int, ...], scale: float, zero_point: int) -> QuantizedTensor:
     codes = torch.zeros(shape, dtype=torch.int8)
     csr.decode({name: container.read(part) for name, part in parts.items()}, codes.numpy())
-    grid = torch.tensor([scale], dtype=torch.float32), torch.tensor([zero_point], dtype=torch.int32)
-    return QuantizedTensor(codes, *grid, codes.numel(), 8)
+    scales, zero_points = torch.tensor([scale], dtype=torch.float32), torch.tensor([zero_point], dtype=torch.int32)
+    return QuantizedTensor(codes, scales, zero_points, codes.numel(), 8)

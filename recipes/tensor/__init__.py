@@ -1,10 +1,9 @@
 """The quantized tensor that every method ends in, and the layers that compute with it."""
 
 from recipes.tensor.dynamic import quantized_weights
-from recipes.tensor.low_rank import LowRank
 from recipes.tensor.packing import pack_bits, unpack_bits
 from recipes.tensor.plan import Grid, Int8Plan, round_weights, weight_layers
-from recipes.tensor.quantized import QuantizedTensor
+from recipes.tensor.quantized import LowRank, QuantizedTensor
 from recipes.tensor.rounding import (
     can_saturate,
     quantize_affine,

@@ -16,7 +16,7 @@ FEWEST_ROWS = 16  # a smaller matrix, such as a classifier's last, stays in floa
 
 
 class Grid(NamedTuple):
-    """A fixed grid for an activation: ``value = (code - zero_point) * scale``, for codes from 0 to 255."""
+    """An activation's static scale and zero point: ``value = (code - zero_point) * scale``, for codes 0 to 255."""
 
     scale: float
     zero_point: int
@@ -26,11 +26,11 @@ class Grid(NamedTuple):
 class Int8Plan:
     """Keys are parameter names. A weight that ``weights`` lacks stays in float, so the empty plan is the float model.
 
-    A layer with ``input_scales`` s computes ``(x / s) @ (W * s).T``, and its codes are those of ``W * s``.
-    Activations get one scale for the whole batch, or with ``batch_invariant`` one for each token.
+    ``input_scales`` are SmoothQuant scales s: the layer computes ``(x / s) @ (W * s).T``, with the codes of ``W * s``.
+    Activations are quantized dynamically: per-tensor over the whole batch, or with ``batch_invariant`` per-token.
     ``single_texts`` prefers the kernels that are quickest on one unpadded text. Any batch still works.
-    A layer in ``activations`` has fixed grids instead, one for its input and one for its output. The kernels for
-    single texts can't keep to those, and are then not used.
+    A layer in ``activations`` is quantized statically, with one fixed scale and zero point for its input and one for
+    its output. The kernels for single texts can't keep to those, and are then not used.
     """
 
     weights: Mapping[str, QuantizedTensor] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Int8Plan:
             self,
             weights={name: codes for name, codes in self.weights.items() if name not in names},
             input_scales={name: scales for name, scales in self.input_scales.items() if name not in names},
-            activations={name: grids for name, grids in self.activations.items() if name not in names},
+            activations={name: fixed for name, fixed in self.activations.items() if name not in names},
         )
 
 

@@ -1,6 +1,6 @@
-"""Round to the nearest point of an even grid (Jacob et al., 2018): ``code = round(value / scale) + zero_point``.
+"""Uniform quantization, rounding to nearest (Jacob et al., 2018): ``code = round(value / scale) + zero_point``.
 
-``per_channel`` gives each slice along the first dimension, such as a linear layer's output, its own grid.
+``per_channel`` gives each slice along the first dimension, such as a linear layer's output, its own scale.
 No function here changes its input.
 """
 
@@ -22,7 +22,7 @@ PAIR_LIMIT = 128
 
 
 def quantize_affine(tensor: Tensor, bits: int = 8, *, per_channel: bool = False) -> QuantizedTensor:
-    """Unsigned codes, on a grid from the least value to the greatest that has zero on it."""
+    """Asymmetric quantization: unsigned codes from the least value to the greatest, with zero represented exactly."""
     groups, top = _groups(tensor, bits, per_channel), 2**bits - 1
     low, high = groups.amin(1).clamp(max=0), groups.amax(1).clamp(min=0)
     scale = _usable((high - low) / top)
@@ -34,10 +34,10 @@ def quantize_affine(tensor: Tensor, bits: int = 8, *, per_channel: bool = False)
 def quantize_min_max(tensor: Tensor, bits: int | Tensor, group_size: int = 0) -> QuantizedTensor:
     """Unsigned codes of 1 to 16 bits over the whole tensor's range. ``bits`` may have a width for each group.
 
-    From 2 bits up the grid is that of ``quantize_affine``, with zero on it. At 1 bit it is the least and the greatest
-    value, since a grid of zero and one other point would leave nothing of one sign.
+    From 2 bits up the scale and zero point are those of ``quantize_affine``. At 1 bit the two levels are the least
+    and the greatest value, since zero and one other level would leave nothing of one sign.
     """
-    widths, grids = torch.as_tensor(bits, device=tensor.device).reshape(-1).unique(return_inverse=True)
+    widths, width_of_group = torch.as_tensor(bits, device=tensor.device).reshape(-1).unique(return_inverse=True)
     for width in widths.tolist():
         require_bits(bits=width)
     least, greatest = value_range(tensor)
@@ -52,7 +52,7 @@ def quantize_min_max(tensor: Tensor, bits: int | Tensor, group_size: int = 0) ->
         zero_point,
         group_size if len(widths) > 1 else tensor.numel(),
         finest,
-        grids.to(torch.uint8) if len(widths) > 1 else None,
+        width_of_group.to(torch.uint8) if len(widths) > 1 else None,
         offset if binary.any() else None,
     )
     steps = (values if layout.offset is None else values - layout.spread(offset)) / layout.spread(scale)
@@ -64,12 +64,12 @@ def value_range(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The least and the greatest value, in float32."""
     ends = torch.stack(tensor.detach().aminmax()).float()
     if not ends.isfinite().all():
-        raise InputError("The tensor holds NaN or infinity, which no grid covers. Use a checkpoint from before that.")
+        raise InputError("The tensor holds NaN or infinity, which no scale covers. Use a checkpoint from before that.")
     return ends[0], ends[1]
 
 
 def quantize_symmetric(tensor: Tensor, bits: int = 8, *, per_channel: bool = False) -> QuantizedTensor:
-    """Signed codes, on a grid centred on zero that just reaches the largest magnitude."""
+    """Symmetric quantization: signed codes with a zero point of 0, which just reach the largest magnitude."""
     groups = _groups(tensor, bits, per_channel)
     reach = torch.maximum(groups.amax(1), -groups.amin(1))
     return _signed(groups, reach / (2 ** (bits - 1) - 1), tensor.shape, bits)
@@ -79,7 +79,7 @@ def quantize_for_kernel(weight: Tensor, *, per_channel: bool = True) -> Quantize
     """Symmetric int8 codes for an (outputs, inputs) matrix that can't saturate on any CPU.
 
     The usual remedy is 7-bit weights. But only neighbours are added in 16 bits, and two neighbours are rarely both
-    large, so the grid need only be wide enough for the largest sum of a pair. That keeps about half of the lost bit.
+    large, so the range need only be wide enough for the largest sum of a pair. That keeps about half of the lost bit.
     """
     groups = _groups(weight, 8, per_channel)
     pairs = _pair_sums(weight.detach().float()).reshape(len(groups), -1)

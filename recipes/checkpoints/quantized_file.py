@@ -5,23 +5,35 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from recipes import files
 from recipes.checkpoints.finding import short_name
-from recipes.checkpoints.fitting import float_copy, misfits
 from recipes.checkpoints.reading import FORMAT_KEY
+from recipes.checkpoints.weights import float_copy
 from recipes.errors import InputError, first_line
-from recipes.tensor.attached_codes import attached
-from recipes.tensor.dynamic_state import PlainState, check_settings, engines, plain_state, restore_state
+from recipes.storage.state_dict import find_mismatches
+from recipes.tensor import dynamic
+from recipes.tensor.attached_codes import attached_quantizers
 
 FORMAT = 1
 Place: TypeAlias = str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class PlainState:
+    """A quantized model's numbers, under the names and in the shapes that the float model has."""
+
+    backend: str
+    layers: dict[str, str]  # the path of each quantized layer, and its kind, such as "LSTM"
+    tensors: dict[str, Tensor]  # those layers' weights are int8, uint8 or float16
+    scales: dict[str, Tensor]  # for each integer weight: per-tensor or per-channel
+    zero_points: dict[str, Tensor]
 
 
 def save_quantized_model(
@@ -40,7 +52,7 @@ def save_quantized_model(
         raise InputError(f"model is a {type(model).__name__}. Pass what quantize_model_from_checkpoint returned.")
     with files.staging(path.parent) as staged:
         with (staged / path.name).open("wb") as file:  # given a path, torch would report a full disk as RuntimeError
-            torch.save({FORMAT_KEY: FORMAT, **vars(plain_state(model))}, file)
+            torch.save({FORMAT_KEY: FORMAT, **vars(_plain_state(model))}, file)
         if _peek(staged / path.name) is None:
             raise InputError("The model's state_dict holds objects other than tensors and plain data. Remove them.")
     return path
@@ -51,21 +63,22 @@ def load_quantized_model(path: str | os.PathLike[str], into: nn.Module, *, backe
 
     ``into`` is not changed. The engine is ``backend``, else the saved model's if this CPU has it, else the default.
     """
-    check_settings(None, "qint8", backend)
+    dynamic.require_engine(backend)
     state, model = _read(Path(path).expanduser()), float_copy(into, "into")
-    for quantizer in attached(model):
+    for quantizer in attached_quantizers(model):
         quantizer.detach()
-    own = plain_state(model)
+    own = _plain_state(model)
     for name in (f"{layer}.bias".lstrip(".") for layer in state.layers):  # qnnpack turns no bias into one of zeros
         for one, other in ((state, own), (own, state)):
             if name in one.tensors and name not in other.tensors and not one.tensors[name].any():
                 del one.tensors[name]
-    faults = misfits(state.tensors, own.tensors)
+    faults = find_mismatches(state.tensors, own.tensors)
     faults = faults or "".join([f"{n} is quantized only in the model" for n in own.layers if n not in state.layers][:1])
     try:
         if faults:
             raise InputError(faults)
-        return restore_state(model, state, backend or (state.backend if state.backend in engines() else None))
+        with dynamic.using_engine(backend or (state.backend if state.backend in dynamic.engines() else None)):
+            return _restore(model, state)
     except (AssertionError, AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"Can't load {path} into the {type(model).__name__}: {faults or first_line(error)}. "
@@ -92,6 +105,68 @@ def destination(logdir: Place, checkpoint_name: str | None, out_dir: Place, out_
     if real.exists() and (not real.is_file() or (real.stat().st_size and _peek(real) is None)):
         raise InputError(f"{path} exists and is not a quantized model of ours, so it is kept. Choose another path.")
     return real if ".." in path.parts else path
+
+
+def _plain_state(model: nn.Module) -> PlainState:
+    """Unpack a model. Tensors that were never packed are the model's own, not copies."""
+    modules = model.named_modules(remove_duplicate=False)
+    layers = {path: module for path, module in modules if type(module) in dynamic.QUANTIZED_CLASS.values()}
+    prefixes = tuple(f"{path}." if path else "" for path in layers)
+    for path, module in model.named_modules():
+        if dynamic.is_quantized_module(module) and not f"{path}.".startswith(prefixes):
+            raise InputError(f"{path} is a quantized {type(module).__name__}, which is not stored. Leave it in float.")
+    recorded = (vars(layer)[dynamic.ENGINE] for layer in layers.values() if dynamic.ENGINE in vars(layer))
+    kinds = {path: type(layer).__name__ for path, layer in layers.items()}
+    state = PlainState(next(recorded, dynamic.choose_engine()), kinds, {}, {}, {})
+    with dynamic.using_engine(state.backend):
+        state.tensors.update(
+            {name: value for name, value in model.state_dict().items() if not name.startswith(prefixes)}
+        )
+        unpacked = {  # a shared layer is stored once
+            layer: {name: _split(name, tensor) for name, tensor in dynamic.layer_tensors(layer).items()}
+            for layer in set(layers.values())
+        }
+    for prefix, layer in zip(prefixes, layers.values(), strict=True):
+        for name, parts in unpacked[layer].items():
+            for table, part in zip((state.tensors, state.scales, state.zero_points), parts, strict=False):
+                table[prefix + name] = part
+    return state
+
+
+def _split(name: str, tensor: Tensor) -> tuple[Tensor, ...]:
+    """A float tensor alone, or a quantized one as its codes, scales and zero points."""
+    if not tensor.is_quantized:
+        return (tensor.detach().half() if name.startswith("weight") else tensor.detach(),)
+    if tensor.dtype not in (torch.qint8, torch.quint8):
+        raise InputError(f"A layer has {tensor.dtype} weights, which are not stored. Quantize it to 8 bits.")
+    return dynamic.split_codes(tensor)
+
+
+def _restore(model: nn.Module, state: PlainState) -> nn.Module:
+    """Give a model this state, whose names and shapes are checked already. It is changed; use the result."""
+    layers, floats = {}, dict(state.tensors)
+    for path, kind in state.layers.items():
+        like, prefix = model.get_submodule(path), f"{path}." if path else ""
+        if not any(type(like) in pair and pair[1].__name__ == kind for pair in dynamic.QUANTIZED_CLASS.items()):
+            raise InputError(f"{path or 'the root'} is a {kind} in the file, a {type(like).__name__} in the model")
+        names = [name for name in state.tensors if name.startswith(prefix)]
+        layers[path] = dynamic.build_layer(like, {name.removeprefix(prefix): _join(state, name) for name in names})
+        for name in names:
+            del floats[name]
+    whole = model.state_dict()  # packed layers can't load a partial one
+    whole.update(floats)
+    model.load_state_dict(whole)
+    return dynamic.replace_layers(model, layers)
+
+
+def _join(state: PlainState, name: str) -> Tensor:
+    codes = state.tensors[name]
+    if codes.is_floating_point():
+        return codes.float()
+    scale, zero_point = state.scales[name], state.zero_points[name]
+    if scale.shape != zero_point.shape or scale.shape not in ((), codes.shape[:1]):
+        raise InputError(f"{name} has {len(codes)} rows, {scale.numel()} scales and {zero_point.numel()} zero points")
+    return dynamic.join_codes(codes, scale, zero_point)
 
 
 def _peek(path: Path) -> Mapping[str, Any] | None:
