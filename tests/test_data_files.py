@@ -127,6 +127,8 @@ def test_any_bytes_give_rows_or_an_input_error(content, ending):
     [
         ("café", "cp1252"),
         ("it\u2019s £5", "cp1252"),
+        ("I said €20 today", "cp1252"),
+        ("I said naïve today", "cp1252"),
         ("Schöne Grüße aus München, die Qualität überzeugt", "cp1252"),
         ("Zażółć gęślą jaźń, to był bardzo dobry film, dziękuję", "cp1250"),
         ("¿Dónde está mi niño? Mañana", "cp1252"),
@@ -137,6 +139,18 @@ def test_any_bytes_give_rows_or_an_input_error(content, ending):
 def test_an_old_encoding_is_found_and_named(text, encoding):
     rows = read(f'text,label\n"{text}",1\nplain,0\n'.encode(encoding))
     assert rows[0]["text"] == text and "encoding=" in notes(rows)
+
+
+def test_a_few_letters_at_the_end_of_a_long_english_file_decide_its_encoding():
+    texts = [*(f"film {i} was seen" for i in range(3000)), "Это очень хороший фильм, и мне он понравился", "the end"]
+    assert read("\n".join(texts).encode("cp1251"), "a.txt")[:]["text"] == texts
+
+
+def test_french_in_an_unsupported_code_page_is_refused_and_not_read_as_another_script():
+    text = "Le problème a été réglé très vite et la deuxième pièce est arrivée"
+    with pytest.raises(InputError, match=r"Line 2 .*encoding="):
+        read(f"text\n{text}\n".encode("mac_roman"))
+    assert cells(read(f"text\n{text}\n".encode("mac_roman"), encoding="mac_roman")) == [(text,)]
 
 
 @pytest.mark.parametrize(
@@ -161,7 +175,7 @@ def test_labels_take_the_type_that_they_all_have(column, options, labels):
 
 
 def test_all_that_is_left_out_is_counted_and_the_count_survives():
-    rows = read("CalibrationStatistics\nMay\ntext,label\na,1\n\n ,0\nb,\nc\nd,0\n")
+    rows = read("Survey\nMay\ntext,label\na,1\n\n ,0\nb,\nc\nd,0\n")
     assert cells(rows) == [("a", 1), ("d", 0)]
     assert data_notes(rows) == (
         "Skipped 2 title lines above the header of rows.csv.",

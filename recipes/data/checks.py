@@ -1,4 +1,4 @@
-"""Signs that a text was cut, that a label is inside it, or that a row is no example. No row is changed."""
+"""Look for signs that a file was misread, such as a cut text or a label inside the text. No row is changed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SUMMARY = (
     r"(?i)\W*((grand|sub)\W?)?(totals?|sum|summe|gesamt|average|mean|count)(\W+(rows|records|count|\w+:))?[\W\d]*"
 )
 _CLASS = r"-?\d{1,3}(?:\.\d+)?|(?i:pos(?:itive)?|neg(?:ative)?|neutral|spam|ham)"
-_EDGES = {  # what looks like a label at each end of a line
+_LABEL_AT = {  # what looks like a label at each end of a line
     "start": rf"^([\w.+\"'-]+ ?[,;|@:]|\[[\w -]+\]|(?:{_CLASS}) )",
     "end": rf"([,;|@:#] ?[\w+\"'-]+(?:\.\d+)?|\[[\w -]+\]| (?:{_CLASS}))$",
 }
@@ -46,8 +46,8 @@ def mixed_line_ends(table: Table, utf8: bytes) -> Iterator[str]:
 
 def about_rows(table: Table, used: list[int], texts: pa.ChunkedArray, keep: np.ndarray) -> Iterator[str]:
     """Notes on the rows that are kept. ``used`` holds the positions of the columns that were read."""
-    yield from _summaries(table, used, keep)
-    yield from _spills(table, used)
+    yield from _summary_rows(table, used, keep)
+    yield from _unnamed_cells(table, used)
     if short := [row for row in table.short if keep[row]]:
         yield (
             f"{table.where(short[0])} has fewer cells than there are columns ({counted(len(short), 'such row')}). "
@@ -57,10 +57,10 @@ def about_rows(table: Table, used: list[int], texts: pa.ChunkedArray, keep: np.n
         if (row := pc.index(pc.match_substring(texts, "__label__"), True).as_py()) >= 0:
             yield f"{table.where(row)} has __label__ in its text. If that is a label, move it to a column of labels."
         if len(table.names) == 1 and table.unit == "line":
-            yield from _undivided(table, texts, np.flatnonzero(keep))
+            yield from _unsplit_lines(table, texts, np.flatnonzero(keep))
 
 
-def _summaries(table: Table, used: list[int], keep: np.ndarray) -> Iterator[str]:
+def _summary_rows(table: Table, used: list[int], keep: np.ndarray) -> Iterator[str]:
     """A spreadsheet's last rows may add up the others. A class called "average" is no such sign: it recurs."""
     for column in dict.fromkeys([0, *used]):
         cells = table.columns[column]
@@ -76,7 +76,7 @@ def _summaries(table: Table, used: list[int], keep: np.ndarray) -> Iterator[str]
                     return
 
 
-def _spills(table: Table, used: list[int]) -> Iterator[str]:
+def _unnamed_cells(table: Table, used: list[int]) -> Iterator[str]:
     """A delimiter in a text that has no quote marks pushes the rest of the row into a column with no name."""
     unnamed = [name == str(number) for number, name in enumerate(table.names, 1)]
     if all(unnamed):
@@ -92,24 +92,24 @@ def _spills(table: Table, used: list[int]) -> Iterator[str]:
                     return
 
 
-def _undivided(table: Table, texts: pa.ChunkedArray, kept: np.ndarray) -> Iterator[str]:
+def _unsplit_lines(table: Table, texts: pa.ChunkedArray, kept: np.ndarray) -> Iterator[str]:
     """Lines that were each read as one text, though they look like several cells."""
     rows = kept[:: max(1, len(kept) // 1000)]
     lines = [text.strip() for text in texts.take(rows).to_pylist()]
 
-    def doubt(signs: list[bool], sign: str, fix: str) -> str:
+    def note(signs: list[bool], sign: str, fix: str) -> str:
         return f"{table.where(rows[signs.index(True)])} {sign}, and each line was read as one text. {fix}"
 
     if np.mean(tabs := ["\t" in line for line in lines]) >= 0.5:
-        yield doubt(tabs, "has a tab", "If tabs divide columns, pass delimiter='tab'.")
+        yield note(tabs, "has a tab", "If tabs divide columns, pass delimiter='tab'.")
     elif np.mean(records := [line.startswith('{"') for line in lines]) >= 0.5:
-        yield doubt(records, "looks like JSON", "If it is, end the file's name in .jsonl.")
+        yield note(records, "looks like JSON", "If it is, end the file's name in .jsonl.")
     else:
-        for edge, pattern in _EDGES.items():
+        for edge, pattern in _LABEL_AT.items():
             found = [re.search(pattern, line[:80] if edge == "start" else line[-80:]) for line in lines]
             labels = [one[1] for one in found if one]
             if len(labels) >= 0.8 * len(lines) and len(set(labels)) < 0.7 * len(labels):
                 sign = f"has {labels[0]!r} at its {edge}, much as the others do"
                 fix = "If that is a label, pass delimiter= and label=, or save it in a column of its own."
-                yield doubt(list(map(bool, found)), sign, fix)
+                yield note(list(map(bool, found)), sign, fix)
                 return

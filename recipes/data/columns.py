@@ -11,13 +11,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from recipes.data import limits
-from recipes.data.table import Sparse, Table, is_list, is_text
+from recipes.data import limits, squad
+from recipes.data.table import Table, is_list, is_text
 from recipes.errors import InputError
 
 Column: TypeAlias = str | int  # a name, or a number from 1
 
-# Names are compared as `plain` writes them.
+# Names are compared as `normalized` writes them.
 TEXTS = (
     *("text", "texts", "sentence", "sentences", "review", "reviewtext", "comment", "commenttext", "content", "body"),
     *("message", "utterance", "tweet", "tweettext", "document", "passage", "question", "query", "input", "feedback"),
@@ -35,16 +35,16 @@ LABELS = (
     *("label", "labels", "goldlabel", "category", "categories", "class", "intent", "sentiment", "target", "topic"),
     *("emotion", "isduplicate", "quality", *SCORES),
 )
-USUAL = {*TEXTS, *WORDS, *TAGS, *LABELS, "textpair", *(name for pair in PAIRS for name in pair)} - {"positive"}
+USUAL_NAMES = {*TEXTS, *WORDS, *TAGS, *LABELS, "textpair", *(name for pair in PAIRS for name in pair)} - {"positive"}
 
 
-def plain(name: object) -> str:
+def normalized(name: object) -> str:
     """A column's name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", str(name).casefold())
 
 
 def checked(**asked: Any) -> dict[str, Any]:
-    """The arguments that name columns, as plain Python values. Only ``label`` may be False, or name several."""
+    """The arguments that name columns, as built-in Python values. Only ``label`` may be False, or name several."""
 
     def one(argument: str, column: Any) -> Column:
         if isinstance(column, bool) or not isinstance(column, str | Integral):
@@ -66,41 +66,41 @@ def find(table: Table, argument: str, column: Column) -> int:
     """The position of the column that the caller named."""
     if isinstance(column, str):
         exact = [i for i, name in enumerate(table.names) if name == column]
-        alike = [i for i, name in enumerate(table.names) if plain(name) == plain(column) != ""]
+        alike = [i for i, name in enumerate(table.names) if normalized(name) == normalized(column) != ""]
         if (found := _only(table, argument, exact or alike)) is not None:
             return found
     if str(column).isdecimal() and 1 <= int(column) <= len(table.names):
         return int(column) - 1
-    raise _absent(table, column)
+    raise _no_such_column(table, column)
 
 
 def choose(
-    table: Table, asked: dict[str, Column], *, released: bool, taken: Iterable[int] = (), unlabelled: bool = False
+    table: Table, asked: dict[str, Column], *, in_memory: bool, taken: Iterable[int] = (), unlabelled: bool = False
 ) -> dict[str, int]:
     """The position of each of our columns, with a note of every guess. ``taken`` holds 0/1 columns of labels.
 
-    ``released`` is for a Dataset: where it has its text under our name or SQuAD's, other columns are left alone.
+    ``in_memory`` is for a Dataset or a list: if its text is under our name or SQuAD's, no other column is guessed.
     """
     chosen, taken = {ours: find(table, ours, column) for ours, column in asked.items()}, list(taken)
-    plains = [plain(name) for name in table.names]
+    normalized_names = [normalized(name) for name in table.names]
 
-    def free(*names: str) -> list[int]:
+    def free(*names: str) -> list[int]:  # the columns with one of these names that are not yet in use
         wanted, used = set(names), {*chosen.values(), *taken}
-        return [i for i, name in enumerate(plains) if name in wanted and i not in used]
+        return [i for i, name in enumerate(normalized_names) if name in wanted and i not in used]
 
-    def take(ours: str, *choices: list[int]) -> None:
+    def take(ours: str, *choices: list[int]) -> None:  # use the first of the choices that is not empty
         if ours not in chosen and not (ours == "label" and (taken or unlabelled)) and any(choices):
             chosen[ours] = _only(table, ours, next(filter(None, choices))) or 0
 
     def exactly(name: str) -> list[int]:
-        return [i for i in free(plain(name)) if table.names[i] == name]
+        return [i for i in free(normalized(name)) if table.names[i] == name]
 
-    if released:
+    if in_memory:
         if "text" not in chosen and not exactly("text") and exactly("question") and "context" in table.names:
-            for ours, name in (("text", "question"), ("text_pair", "context"), ("label", "answers")):
+            for ours, name in squad.COLUMNS.items():
                 take(ours, exactly(name))
         take("text", exactly("text"))
-    if released and "text" in chosen:
+    if in_memory and "text" in chosen:
         take("text_pair", exactly("text_pair"))
         take("label", exactly("label"), exactly("labels"))
     else:
@@ -113,20 +113,20 @@ def choose(
         if "text" not in chosen:
             others = set(range(len(table.names))) - {*chosen.values(), *taken, *free(*LABELS, *TAGS, "id")}
             if not (texts := [i for i in sorted(others) if _holds_text(table, i)]):
-                raise _absent(table, "text")
+                raise _no_such_column(table, "text")
             take("text", texts)
         answers = (free("answers") or free("answer") * (not free("label", "labels"))) if "text_pair" in chosen else []
-        tags = free(*TAGS) if plain(table.names[chosen["text"]]) in WORDS else []
+        tags = free(*TAGS) if normalized(table.names[chosen["text"]]) in WORDS else []
         take("label", answers, tags, free("label"), free("labels"), free(*LABELS))
 
     guesses = [f"{ours}={table.names[i]!r}" for ours, i in chosen.items() if ours not in asked]
-    if any(plain(table.names[i]) != plain(ours) for ours, i in chosen.items() if ours not in asked):
+    if any(normalized(table.names[i]) != normalized(ours) for ours, i in chosen.items() if ours not in asked):
         table.notes.append(f"The columns of {table.source} were taken to be {', '.join(guesses)}.")
-    passed = free(*LABELS, *TAGS, *ANSWERS, *(() if "label" in chosen else ("entities", "spans")))
+    unused = free(*LABELS, *TAGS, *ANSWERS, *(() if "label" in chosen else ("entities", "spans")))
     if "label" not in chosen and not taken:
-        passed = passed or [i for i in free(*plains) if _repeats(table, i)]
-    if passed and "label" not in asked and not taken and not unlabelled:
-        table.notes.append(f"No labels were read from {_listed(table, passed)} in {table.source}; label= chooses them.")
+        unused = unused or [i for i in free(*normalized_names) if _repeats(table, i)]
+    if unused and "label" not in asked and not taken and not unlabelled:
+        table.notes.append(f"No labels were read from {_listed(table, unused)} in {table.source}; label= chooses them.")
     return {ours: chosen[ours] for ours in ("text", "text_pair", "label") if ours in chosen}
 
 
@@ -143,19 +143,18 @@ def _listed(table: Table, found: list[int]) -> str:
     return " or ".join(f"{table.names[i][:60]!r} (column {i + 1})" for i in found[:10])
 
 
-def _absent(table: Table, column: Column) -> InputError:
+def _no_such_column(table: Table, column: Column) -> InputError:
+    hint = " If those are not its columns, pass header= or delimiter=." if table.unit == "line" else ""
     return InputError(
         f"There is no column {column!r}, only {[name[:60] for name in table.names[:40]]}, in {table.source}. Name "
-        "yours with text= and label=, and text_pair= if the texts come in pairs."
-        + " If those are not its columns, pass header= or delimiter=."
-        * (table.unit == "line")
+        f"yours with text= and label=, and text_pair= if the texts come in pairs.{hint}"
     )
 
 
-def spread(table: Table, column: int) -> list[object]:
+def _sample_values(table: Table, column: int) -> list[object]:
     """About a thousand of a column's values, from all through it."""
     values = table.columns[column]
-    values = values.values if isinstance(values, Sparse) else values
+    values = list(values.values()) if isinstance(values, dict) else values
     values = values[:: max(1, len(values) // 1000)]
     return [value for value in (values.to_pylist() if hasattr(values, "to_pylist") else values) if value is not None]
 
@@ -165,11 +164,11 @@ def _holds_text(table: Table, column: int) -> bool:
     kind = getattr(table.columns[column], "type", None)
     if kind is not None and not is_text(kind) and not is_list(kind):
         return False
-    cells = [cell[0] if isinstance(cell, list) and cell else cell for cell in spread(table, column)]
+    cells = [cell[0] if isinstance(cell, list) and cell else cell for cell in _sample_values(table, column)]
     return any(isinstance(cell, str) and any(map(str.isalpha, cell)) for cell in cells)
 
 
 def _repeats(table: Table, column: int) -> bool:
     """Whether a column has a few values that recur, as labels do."""
-    values = [str(value) for value in spread(table, column) if not limits.is_deep(value) and str(value).strip()]
+    values = [str(value) for value in _sample_values(table, column) if not limits.is_deep(value) and str(value).strip()]
     return 1 < len(set(values)) < 0.7 * len(values)

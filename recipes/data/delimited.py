@@ -1,4 +1,9 @@
-"""Delimited text and workbooks: find the delimiter, the header and the meaning of quote marks."""
+"""Read CSV files and workbooks: find the delimiter, the header row and the meaning of quote marks.
+
+The ``csv`` module and openpyxl do the parsing. pandas' readers are not used, because they don't say which line a row
+came from, pad short rows silently, and fill every row out to a stray cell far to the right.
+``wanted`` holds the column names that the caller asked for, which mark the header as the usual names do.
+"""
 
 from __future__ import annotations
 
@@ -6,74 +11,95 @@ import csv
 import io
 import re
 import zipfile
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from itertools import compress, count, dropwhile, islice, repeat
 from operator import is_not
+from statistics import multimode
 from typing import Any, TypeAlias
 
 from recipes.data import decoding, limits
-from recipes.data.columns import USUAL, plain
-from recipes.data.table import Sparse, Table, counted, filled_cells
+from recipes.data.columns import USUAL_NAMES, normalized
+from recipes.data.table import Table, counted, filled_cells
 from recipes.errors import InputError, unknown
 
 Record: TypeAlias = tuple[int, list[str]]  # the line that a row starts on, and its cells
 
-HEAD = 50  # rows that are searched for the header
-DENSE = 64  # columns at most that hold a cell for every row; the rest hold only those that are filled
+HEAD_ROWS = 50  # rows that are searched for the header
+DENSE_COLUMNS = 64  # columns after this many are stored as sparse ones
 
 
-class _Misfit(InputError):
+class _ParseError(InputError):
     """The rows don't parse this way, though they may with other quoting."""
 
 
 def read_delimited(
     utf8: bytes, name: str, wanted: set[str], delimiter: str | None, header: int | None, quoting: str | None
 ) -> Table:
-    """``wanted`` holds the column names that the caller asked for, which mark the header as the usual ones do."""
     limit = csv.field_size_limit(limits.MAX_CELL)
     try:
         limits.check_cells(max(utf8.count(mark.encode()) for mark in delimiter or ",\t;|"), name)
-        delimiter = delimiter or find_delimiter(utf8, name, wanted, header)
+        delimiter = delimiter or _find_delimiter(utf8, name, wanted, header)
         head = _head(utf8, name, delimiter, header)
         first, names, notes = _header(head, name, wanted, header)
         spaced = len(names) > 1 and all(cell.startswith(" ") for cell in names[1:])
         if spaced:
             notes.append(f"Spaces after each delimiter in {name} were skipped, since its header has them too.")
-        width = len(names) or _width(head)
 
-        def read(how: int, exact: bool = False) -> Table:
+        def read(how: int, exact: bool) -> Table:
             records = _records(utf8, name, first, delimiter=delimiter, quoting=how, skipinitialspace=spaced)
-            table = _table(records, name, "line", bool(names), _width(head), width, exact)
+            table = _table(records, name, "line", bool(names), _width(head), len(names) or _width(head), exact)
             table.delimiter, table.notes = delimiter, notes + table.notes
             return table
 
         if quoting or b'"' not in utf8:
-            return read(csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL)
-        try:
-            standard = read(csv.QUOTE_MINIMAL)
-        except _Misfit as error:
-            standard, fault = None, error
-        if standard and delimiter != "\t" and not _spanning(standard):
-            return standard
-        try:
-            bare = read(csv.QUOTE_NONE, exact=True)
-        except _Misfit:
-            bare = None
-        if standard:
-            return _settle(standard, bare)
-        if not bare or any('"' in cell for cell in bare.names):
-            raise fault
-        bare.notes.append(f"Quote marks in {name} don't pair up as in CSV, so they were read as text.")
-        return bare
+            return read(csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL, False)
+        return _choose_quoting(read)
     finally:
         csv.field_size_limit(limit)
 
 
-def find_delimiter(utf8: bytes, name: str, wanted: set[str], header: int | None = None) -> str:
-    """The delimiter that shows the most known names in one row, or else that divides the rows most evenly."""
+def _choose_quoting(read: Callable[[int, bool], Table]) -> Table:
+    """Quote marks may enclose cells, as in CSV, or be plain text, as in many TSV files. Try both readings."""
 
-    def merit(delimiter: str) -> tuple[float, ...]:
+    def without_quoting() -> Table | None:
+        try:
+            return read(csv.QUOTE_NONE, True)
+        except _ParseError:
+            return None
+
+    try:
+        table = read(csv.QUOTE_MINIMAL, False)
+    except _ParseError:
+        if not (unquoted := without_quoting()) or any('"' in cell for cell in unquoted.names):
+            raise
+        unquoted.notes.append(f"Quote marks in {unquoted.source} don't pair up as in CSV, so they were read as text.")
+        return unquoted
+    multiline = {row for column in table.columns for row, cell in filled_cells(column) if "\n" in cell or "\r" in cell}
+    if multiline:
+        if (unquoted := without_quoting()) and len(unquoted.names) > 1:
+            raise InputError(
+                f"{table.where(min(multiline))} opens a quote that closes on a later line, but each line is also a "
+                "whole row. Pass quoting='none' if quote marks are plain text, or quoting='standard' if the cell spans "
+                "lines."
+            )
+        rows = counted(len(multiline), "row")
+        table.notes.append(f"Quote marks join several lines into one cell in {rows} of {table.source}.")
+    elif table.delimiter == "\t" and (unquoted := without_quoting()):
+        # A program that quotes cells would have quoted every cell that has a quote mark in it.
+        stray = any('"' in cell and cell[0] != '"' for column in unquoted.columns for _, cell in filled_cells(column))
+        if stray and unquoted.names == table.names:
+            return unquoted
+    return table
+
+
+def _find_delimiter(utf8: bytes, name: str, wanted: set[str], header: int | None) -> str:
+    """The delimiter that shows the most known names in one row, or else that divides the rows most evenly.
+
+    ``csv.Sniffer`` knows no column names, and is misled by title lines and by commas in the texts.
+    """
+
+    def score(delimiter: str) -> tuple[float, ...]:
         head = [record for record in _head(utf8, name, delimiter, header) if record[0] >= (header or 0)]
         width = _width(head)
         even = sum(len(cells) == width for _, cells in head) / max(1, len(head))
@@ -81,14 +107,14 @@ def find_delimiter(utf8: bytes, name: str, wanted: set[str], header: int | None 
         most, several = max(known, default=(0, False))
         return most, bool(most) and several, even * (width > 1 and even > 0.6), width == 1 and even == 1
 
-    return max("\t,;|" if ".tsv" in name.lower() else ",\t;|", key=merit)
+    return max("\t,;|" if ".tsv" in name.lower() else ",\t;|", key=score)
 
 
 def has_header(utf8: bytes, wanted: set[str]) -> bool:
     """Whether a text file starts like a table, as a spreadsheet's "Unicode text" does."""
     first = next((line for line in decoding.lines(utf8[:10_000].decode(errors="ignore").encode()) if line.strip()), "")
-    cells = [plain(cell) for cell in re.split("[\t,;|]", first)]
-    return sum(cell in USUAL | wanted for cell in cells) > (len(cells) > 1 and "\t" not in first)
+    cells = [normalized(cell) for cell in re.split("[\t,;|]", first)]
+    return sum(cell in USUAL_NAMES | wanted for cell in cells) > (len(cells) > 1 and "\t" not in first)
 
 
 def read_workbook(raw: bytes, name: str, wanted: set[str], header: int | None, sheet: str | int | None) -> Table:
@@ -97,10 +123,7 @@ def read_workbook(raw: bytes, name: str, wanted: set[str], header: int | None, s
     limits.check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(raw)).infolist()), name)
     sheets = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True).worksheets
     titles = [one.title for one in sheets]
-    heads = [
-        list(islice((record for record in _cells(one, name) if "".join(record[1]).strip()), HEAD + (header or 0)))
-        for one in sheets
-    ]
+    heads = [_first_rows(_cells(one, name), header) for one in sheets]
     filled = [i for i, one in enumerate(sheets) if heads[i] and one.sheet_state == "visible"]
     if sheet is None:
         found = [i for i in filled if any(_known(cells, heads[i], wanted) for _, cells in heads[i])] or filled or [0]
@@ -150,21 +173,24 @@ def _records(utf8: bytes, name: str, first: int, strict: bool = True, **dialect:
             return
         if "limit" in str(error) and first + reader.line_num == line + 1:
             raise limits.too_long(f"Line {line} of {name}") from error
-        raise _Misfit(
-            f"Line {line} of {name} opens a quote that doesn't close at the end of a cell. Mend that line, or pass "
+        raise _ParseError(
+            f"Line {line} of {name} opens a quote that doesn't close at the end of a cell. Fix that line, or pass "
             "quoting='none' if quote marks are plain text."
         ) from error
 
 
 def _head(utf8: bytes, name: str, delimiter: str, header: int | None) -> list[Record]:
     quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-    records = _records(utf8, name, 1, strict=False, delimiter=delimiter, quoting=quoting)
-    return list(islice((record for record in records if "".join(record[1]).strip()), HEAD + (header or 0)))
+    return _first_rows(_records(utf8, name, 1, strict=False, delimiter=delimiter, quoting=quoting), header)
+
+
+def _first_rows(records: Iterator[Record], header: int | None) -> list[Record]:
+    return list(islice((record for record in records if "".join(record[1]).strip()), HEAD_ROWS + (header or 0)))
 
 
 def _width(head: list[Record]) -> int:
-    counts = Counter(len(cells) for _, cells in head)
-    return max(counts, key=lambda width: (counts[width], width), default=1)
+    """The number of cells that most rows have."""
+    return max(multimode(len(cells) for _, cells in head), default=1)
 
 
 def _recurs(cells: list[str], column: int, head: list[Record]) -> bool:
@@ -173,9 +199,10 @@ def _recurs(cells: list[str], column: int, head: list[Record]) -> bool:
 
 def _known(cells: list[str], head: list[Record], wanted: set[str]) -> int:
     """How many of a row's cells are names of columns. A class called "question" is not: it recurs below."""
-    names = USUAL | wanted
+    names = USUAL_NAMES | wanted
     return sum(
-        0 < len(cell) < 200 and plain(cell) in names and not _recurs(cells, i, head) for i, cell in enumerate(cells)
+        0 < len(cell) < 200 and normalized(cell) in names and not _recurs(cells, i, head)
+        for i, cell in enumerate(cells)
     )
 
 
@@ -209,78 +236,62 @@ def _header(head: list[Record], name: str, wanted: set[str], header: int | None)
 
 
 def _table(
-    records: Iterable[Record], name: str, unit: str, headed: bool, usual: int, width: int = 0, exact: bool = False
+    records: Iterator[Record], name: str, unit: str, headed: bool, usual: int, width: int = 0, exact: bool = False
 ) -> Table:
-    """``usual`` is how many cells most rows have. Without a ``width`` a row may have any number, as in a workbook."""
-    records = iter(records)
+    """Gather the records into columns. ``usual`` is how many cells most rows have.
+
+    No row may have more than ``width`` cells, nor with ``exact`` fewer. A workbook, whose rows vary, has no ``width``.
+    """
     names = next(records, (0, []))[1] if headed else []
-    heading = [_bare(cell) for cell in names if cell.strip()]
     named = max((i for i, cell in enumerate(names, 1) if cell.strip()), default=width)
-    starts = {*heading, *USUAL, ""} if heading else set()
-    dense, flat, short, empty, repeated = min(usual, width or usual, DENSE), [], [], 0, 0
+    n_dense = min(usual, width or usual, DENSE_COLUMNS)
+    dense: list[str] = []  # the first n_dense cells of each row, end to end
+    sparse: dict[int, dict[int, str]] = defaultdict(dict)
     numbers: list[int] = []
     notes: list[str] = []
-    rest: dict[int, Sparse] = defaultdict(lambda: Sparse(numbers, ""))
-    for line, cells in records:
-        if not any(map(str.strip, cells)):
-            empty += 1
-            continue
-        if _bare(cells[0]) in starts:
-            found = [_bare(cell) for cell in cells if cell.strip()]
-            if found == heading and max(len(names), usual) > 1:
-                repeated += 1
-                continue
-            if not notes and (found == heading or (len(set(found)) > 1 and starts.issuperset(found))):
-                notes.append(
-                    f"{unit.capitalize()} {line} of {name} looks like a header and was read as a row. If files were "
-                    "joined there, give them the same columns in the same order, and delete it."
-                )
+    short = []
+    for line, cells in _data_rows(records, names, usual, name, unit, notes):
         if width and len(cells) != width:
             if any(map(str.strip, cells[width:])) or (exact and len(cells) < width):
-                raise _Misfit(
+                raise _ParseError(
                     f"Line {line} of {name} has {len(cells)} cells, not {width}. Put quote marks round any text "
                     "that holds the delimiter, or pass the right delimiter=, header= or quoting=."
                 )
             if len(cells) < named:
                 short.append(len(numbers))
             del cells[width:]
-        if len(cells) != dense:
-            for column in compress(count(dense), cells[dense:]):
-                rest[column].add(len(numbers), cells[column])
-            cells = cells[:dense] + [""] * (dense - len(cells))
-        flat += cells
+        if len(cells) != n_dense:
+            for column in compress(count(n_dense), cells[n_dense:]):
+                sparse[column][len(numbers)] = cells[column]
+            cells = cells[:n_dense] + [""] * (n_dense - len(cells))
+        dense += cells
         numbers.append(line)
-    skipped = {"empty row": empty, "repeated header": repeated}
-    notes += [f"Skipped {counted(rows, what)} in {name}." for what, rows in skipped.items() if rows]
-    width = max(width, len(names), dense, max(rest, default=-1) + 1)
+    width = max(width, len(names), n_dense, max(sparse, default=-1) + 1)
     names = [cell.strip() or str(i) for i, cell in enumerate(names + [""] * (width - len(names)), 1)]
-    columns = [flat[i::dense] if i < dense else rest[i] for i in range(width)]
-    return Table(name, names, columns, numbers, unit, notes, short=short)
+    columns = [dense[i::n_dense] if i < n_dense else sparse[i] for i in range(width)]
+    return Table(name, names, columns, numbers, unit, notes, short=short, missing="")
 
 
-def _bare(cell: str) -> str:
-    return cell.strip().lower()
-
-
-def _spanning(table: Table) -> list[int]:
-    return sorted(
-        {row for column in table.columns for row, cell in filled_cells(column) if "\n" in cell or "\r" in cell}
-    )
-
-
-def _settle(standard: Table, bare: Table | None) -> Table:
-    """Choose between a reading with quoting and, if every line is a whole row without it, one with none."""
-    spanning = _spanning(standard)
-    if bare and not spanning:  # a program that quotes would have quoted every cell with a quote mark in it
-        stray = any('"' in cell and not cell.startswith('"') for one in bare.columns for _, cell in filled_cells(one))
-        return bare if stray and bare.names == standard.names else standard
-    if bare and len(bare.names) > 1:
-        raise InputError(
-            f"{standard.where(spanning[0])} opens a quote that closes on a later line, but each line is also a whole "
-            "row. Pass quoting='none' if quote marks are plain text, or quoting='standard' if the cell spans lines."
-        )
-    if spanning:
-        standard.notes.append(
-            f"Quote marks join several lines into one cell in {counted(len(spanning), 'row')} of {standard.source}."
-        )
-    return standard
+def _data_rows(
+    records: Iterator[Record], names: list[str], usual: int, name: str, unit: str, notes: list[str]
+) -> Iterator[Record]:
+    """The records, without empty rows and the copies of the header that joined files have. Adds to ``notes``."""
+    header = [cell.strip().lower() for cell in names if cell.strip()]
+    header_cells = {*header, *USUAL_NAMES, ""} if header else set()
+    skipped = {"empty row": 0, "repeated header": 0}
+    for line, cells in records:
+        if not any(map(str.strip, cells)):
+            skipped["empty row"] += 1
+            continue
+        if cells[0].strip().lower() in header_cells:
+            found = [cell.strip().lower() for cell in cells if cell.strip()]
+            if found == header and max(len(names), usual) > 1:
+                skipped["repeated header"] += 1
+                continue
+            if not notes and (found == header or (len(set(found)) > 1 and header_cells.issuperset(found))):
+                notes.append(
+                    f"{unit.capitalize()} {line} of {name} looks like a header and was read as a row. If files were "
+                    "joined there, give them the same columns in the same order, and delete it."
+                )
+        yield line, cells
+    notes += [f"Skipped {counted(rows, what)} in {name}." for what, rows in skipped.items() if rows]

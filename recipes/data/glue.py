@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import datasets
@@ -30,21 +30,15 @@ class GlueTask:
 _PAIR = ("sentence1", "sentence2")
 _ENTAILS = ("entailment", "not_entailment")
 _NLI = ("entailment", "neutral", "contradiction")
+_ACCEPTABLE = ("unacceptable", "acceptable")
 _WITH_F1 = ("accuracy", "f1")
+_COLA_COLUMNS = ("source", "label", "mark", "sentence")
+_MNLI = GlueTask("MNLI", _PAIR, "gold_label", _NLI, hub_texts=("premise", "hypothesis"), dev_suffix="_matched")
 
 GLUE = {
-    "cola": GlueTask(
-        "CoLA",
-        ("sentence",),
-        "label",
-        ("unacceptable", "acceptable"),
-        ("matthews_correlation",),
-        header=("source", "label", "mark", "sentence"),
-    ),
-    "mnli": GlueTask("MNLI", _PAIR, "gold_label", _NLI, hub_texts=("premise", "hypothesis"), dev_suffix="_matched"),
-    "mnli-mm": GlueTask(
-        "MNLI", _PAIR, "gold_label", _NLI, hub_texts=("premise", "hypothesis"), dev_suffix="_mismatched"
-    ),
+    "cola": GlueTask("CoLA", ("sentence",), "label", _ACCEPTABLE, ("matthews_correlation",), header=_COLA_COLUMNS),
+    "mnli": _MNLI,
+    "mnli-mm": replace(_MNLI, dev_suffix="_mismatched"),
     "mrpc": GlueTask("MRPC", ("#1 String", "#2 String"), "Quality", ("not_equivalent", "equivalent"), _WITH_F1, _PAIR),
     "qnli": GlueTask("QNLI", ("question", "sentence"), "label", _ENTAILS),
     "qqp": GlueTask("QQP", ("question1", "question2"), "is_duplicate", ("not_duplicate", "duplicate"), _WITH_F1),
@@ -90,16 +84,13 @@ def _read_tsv(path: Path, task: GlueTask) -> list[list]:
     header = list(task.header) or rows.pop(0)[1]
     if absent := [column for column in (*task.texts, task.label) if column not in header]:
         raise InputError(f"{path} has no column {absent[0]!r}; its header is {header}. Use GLUE's own file.")
-    texts: list[list] = [[] for _ in task.texts]
     labels = []
     for number, cells in rows:
         where = f"{path}, line {number}"
         if len(cells) != len(header):
-            raise InputError(f"{where} has {len(cells)} cells, not {len(header)}. Mend that line or download it again.")
-        for column, values in zip(task.texts, texts, strict=True):
-            values.append(cells[header.index(column)])
+            raise InputError(f"{where} has {len(cells)} cells, not {len(header)}. Fix that line or download it again.")
         labels.append(_label(cells[header.index(task.label)].strip(), task, where))
-    return [*texts, labels]
+    return [*([cells[i] for _, cells in rows] for i in map(header.index, task.texts)), labels]
 
 
 def _label(cell: str, task: GlueTask, where: str) -> float:

@@ -11,23 +11,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recipes.data import limits
-from recipes.data.columns import SCORES, plain
-from recipes.data.table import Table, is_text
+from recipes.data.columns import SCORES, normalized
+from recipes.data.table import Table, filled_cells, is_text
 from recipes.errors import InputError
 
-_NO_NUMBER = r"(?i)#?n/?a|nan|null|none|-?inf(inity)?|#.+[!?]|"  # gaps among numbers; among names, they are names
+_MISSING = r"(?i)#?n/?a|nan|null|none|-?inf(inity)?|#.+[!?]|"  # among numbers only; else they are class names
 _NUMBER = r"[+-]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?"  # 007 is a code, not a number
-_GROUPED = r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"
+_THOUSANDS = r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"
 _SPANS = r"""\s*\[\s*([\[(]\s*\d+,\s*\d+,\s*['"]|\{.*['"](start|start_offset|startOffset|begin)['"]:)"""
 
 
 def read_labels(table: Table, column: int, decimal: str | None) -> pa.ChunkedArray:
-    """The labels, with a null for each gap."""
+    """The labels, with a null for each missing one."""
     cells = table.cells(column)
     if is_text(cells.type):
         cells = pc.utf8_trim_whitespace(cells)
         if table.features is None:
-            cells = _parsed(cells, table, column, decimal)
+            cells = _parse_labels(cells, table, column, decimal)
     if pa.types.is_decimal(cells.type):
         cells = cells.cast(pa.float64())
     if pa.types.is_floating(cells.type) and table.features is None:
@@ -39,20 +39,17 @@ def read_labels(table: Table, column: int, decimal: str | None) -> pa.ChunkedArr
 
 def refuse_spans(table: Table, column: int) -> None:
     """Entities given by their offsets, as Doccano, Prodigy and Label Studio export them, are a form we don't read."""
-    filled = ((row, cell) for row, cell in enumerate(table.columns[column]) if _is_filled(cell))
-    row, cell = next(filled, (0, ""))
-    cell = cell.as_py() if isinstance(cell, pa.Scalar) else cell
-    if not limits.is_deep(cell) and re.match(_SPANS, str(cell)):
-        raise InputError(
-            f"{table.where(row)} gives its labels as spans of characters, {reprlib.repr(cell)}, which are not read. "
-            "Export the rows as CoNLL, or as lists of words in 'tokens' with one tag for each in 'ner_tags'. "
-            "Or pass label=False to use the texts alone."
-        )
-
-
-def _is_filled(cell: object) -> bool:
-    cell = cell.as_py() if isinstance(cell, pa.Scalar) else cell
-    return cell not in ("", "[]", []) if isinstance(cell, str | list) else cell is not None
+    for row, cell in filled_cells(table.columns[column]):
+        cell = cell.as_py() if isinstance(cell, pa.Scalar) else cell
+        if cell is None or (isinstance(cell, str | list) and cell in ("", "[]", [])):
+            continue
+        if not limits.is_deep(cell) and re.match(_SPANS, str(cell)):
+            raise InputError(
+                f"{table.where(row)} gives its labels as spans of characters, {reprlib.repr(cell)}, which are not "
+                "read. Export the rows as CoNLL, or as lists of words in 'tokens' with one tag for each in 'ner_tags'. "
+                "Or pass label=False to use the texts alone."
+            )
+        return  # the first label shows the format
 
 
 def as_lists(cells: pa.ChunkedArray, table: Table) -> pa.ChunkedArray:
@@ -71,16 +68,17 @@ def as_lists(cells: pa.ChunkedArray, table: Table) -> pa.ChunkedArray:
         return cells
 
 
-def _parsed(cells: pa.ChunkedArray, table: Table, column: int, decimal: str | None) -> pa.ChunkedArray:
+def _parse_labels(cells: pa.ChunkedArray, table: Table, column: int, decimal: str | None) -> pa.ChunkedArray:
+    """Strings as numbers if all of them are, or else as lists, or else as class names."""
     distinct = pc.unique(cells)
     values = [value or "" for value in distinct.to_pylist()]
-    filled = [value for value in values if not re.fullmatch(_NO_NUMBER, value)]
+    filled = [value for value in values if not re.fullmatch(_MISSING, value)]
     commas = [value for value in filled if "," in value]
     if not decimal and commas and all(re.fullmatch(r"[+-]?\d+(,\d+)?", value) for value in filled):
-        name = plain(table.names[column])
+        name = normalized(table.names[column])
         no_list = any(re.fullmatch(r"-.*|.*,0\d+|(\d+),\1", value) for value in commas)
         likely = no_list or name in SCORES or (table.delimiter == ";" and name not in ("labels", "categories"))
-        if not likely or all(re.fullmatch(_GROUPED, value) for value in commas):
+        if not likely or all(re.fullmatch(_THOUSANDS, value) for value in commas):
             raise InputError(
                 f"{table.where(pc.index(cells, commas[0]).as_py())} has the label {commas[0]!r}. Pass decimal=',' if "
                 "that is a decimal comma, or decimal='.' if it divides classes or thousands."
@@ -94,8 +92,8 @@ def _parsed(cells: pa.ChunkedArray, table: Table, column: int, decimal: str | No
     if any(number is not None for number in numbers.values()) and pc.mean(odd).as_py() < 0.5:
         row = pc.index(odd, True).as_py()
         stray = f"{table.where(row)} has the label {cells[row].as_py()[:60]!r} among numbers"
-        if decimal == "," or plain(table.names[column]) in SCORES:
-            raise InputError(f"{stray}. Mend or empty that cell, or pass the right decimal=.")
+        if decimal == "," or normalized(table.names[column]) in SCORES:
+            raise InputError(f"{stray}. Fix or empty that cell, or pass the right decimal=.")
         if not any(re.search("[|,; ]", value) for value in filled if value[0].isdigit()):
             table.notes.append(f"{stray}, so all of the labels were read as names.")
     if not is_text((lists := as_lists(cells, table)).type):
@@ -111,6 +109,6 @@ def _number(cell: str, decimal: str | None) -> float | None:
     cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
     if decimal == ",":
         cell = cell.translate({ord(","): ".", ord("."): ","})
-    if decimal and re.fullmatch(_GROUPED, cell):
+    if decimal and re.fullmatch(_THOUSANDS, cell):
         cell = cell.replace(",", "")
     return float(cell) if re.fullmatch(_NUMBER, cell) else None

@@ -1,4 +1,4 @@
-"""Limits of size, count and nesting that no real data set meets, and the refusal past each."""
+"""Limits on size, row count and nesting, which keep a damaged or hostile file from using up the memory."""
 
 from __future__ import annotations
 

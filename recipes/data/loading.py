@@ -5,7 +5,8 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,8 +16,8 @@ import numpy as np
 import pandas as pd
 
 from recipes.data import columns, glue, readers, squad
-from recipes.data.columns import Column, plain
-from recipes.data.rows import recorded, standard
+from recipes.data.columns import Column, normalized
+from recipes.data.rows import recorded, to_dataset
 from recipes.data.table import Table, from_frame, from_items
 from recipes.errors import InputError, first_line, require_flags, unknown
 from recipes.progress import waiting
@@ -57,33 +58,31 @@ def load_data(
     """
     require_flags(multi_label=multi_label)
     asked, settings = columns.checked(text=text, text_pair=text_pair, label=label), readers.FileOptions.checked(options)
-    ours = partial(standard, asked=asked, decimal=settings.decimal, name=None, multi_label=multi_label)
+    convert = partial(to_dataset, asked=asked, decimal=settings.decimal, name=None, multi_label=multi_label)
     if isinstance(data, str | os.PathLike):
         name = os.fspath(data)
         path = Path(os.path.expanduser(name))
         if name in NAMES and (isinstance(data, str) or not os.path.exists(path)):
-            if given := [
-                key for key, value in (asked | options).items() if value not in (None, "") and value is not False
-            ]:
-                raise InputError(f"{given[0]}= is for your own rows; drop it for {name!r}, or pass './{name}'.")
-            return _named(name).remove_columns("label") if asked["label"] is False else _named(name)
+            for key, value in (asked | options).items():
+                if value not in (None, "") and value is not False:
+                    raise InputError(f"{key}= is for your own rows; drop it for {name!r}, or pass './{name}'.")
+            return _built_in(name).remove_columns("label") if asked["label"] is False else _built_in(name)
         with waiting("Reading the data"):
             if name and os.path.exists(path):
                 tables, name = _local(path, settings, asked), Path(os.path.abspath(path)).name
                 name += f" (your {'folder' if path.is_dir() else 'file'})" * (name in NAMES)
             else:
                 tables = _tables(_from_hub(name, path))
-            return _alike({split: ours(table, name=name) for split, table in tables.items()})
+            return _match_splits({split: convert(table, name=name) for split, table in tables.items()})
     if given := [key for key, value in options.items() if value is not None and key != "decimal"]:
         raise InputError(f"{given[0]}= says how to read a file; drop it for a {type(data).__name__}.")
     if isinstance(data, pd.Series):
         data = data.to_frame("text")
     if isinstance(data, pd.DataFrame):
-        return datasets.DatasetDict(train=ours(from_frame(data)))
+        return datasets.DatasetDict(train=convert(from_frame(data)))
     if isinstance(data, list | tuple):
-        table = from_items("the list", data, range(len(data)))
-        table.features = {}
-        return datasets.DatasetDict(train=ours(table, decimal=None, given=datasets.Dataset.from_dict({})))
+        table = replace(from_items("the list", data, range(len(data))), features={})
+        return datasets.DatasetDict(train=convert(table, decimal=None, given=datasets.Dataset.from_dict({})))
     if isinstance(data, datasets.Dataset):
         data = {"train": data}
     if not isinstance(data, dict) or not all(isinstance(rows, datasets.Dataset) for rows in data.values()):
@@ -93,7 +92,7 @@ def load_data(
         )
     splits = _splits(data)
     return datasets.DatasetDict(
-        {split: ours(table, decimal=None, given=data[splits[split]]) for split, table in _tables(data).items()}
+        {split: convert(table, decimal=None, given=data[splits[split]]) for split, table in _tables(data).items()}
     )
 
 
@@ -145,36 +144,23 @@ def data_notes(rows: datasets.Dataset) -> tuple[str, ...]:
     return tuple(recorded(rows.info, "note"))
 
 
-def _named(name: str) -> datasets.DatasetDict:
+def _built_in(name: str) -> datasets.DatasetDict:
+    """The sample, or a public data set from its folder under ``RECIPES_DATA``, or else from the hub."""
     if name == "sample":
         return glue.read_folder(Path(__file__).parent / "sample", glue.GLUE["sst2"], name)
-    if name == "squad":
-        site = "https://rajpurkar.github.io/SQuAD-explorer"
-        return _public(name, "squad", squad.read_folder, squad.HUB_REPOSITORY, squad.read_hub, site)
-    task, site = glue.GLUE[name], "https://gluebenchmark.com/tasks"
-    read_folder, read_hub = partial(glue.read_folder, task=task, name=name), partial(glue.read_hub, task, name)
-    return _public(name, f"glue/{task.folder}", read_folder, glue.HUB_REPOSITORY, read_hub, site)
-
-
-def _public(
-    name: str,
-    folder: str,
-    read_folder: Callable[[Path], datasets.DatasetDict],
-    repository: str,
-    read_hub: Callable[[], datasets.DatasetDict],
-    site: str,
-) -> datasets.DatasetDict:
-    """A public data set: from its folder under ``RECIPES_DATA``, or else from its repository on the hub."""
+    task = glue.GLUE.get(name)  # None for SQuAD
+    folder, repository = (f"glue/{task.folder}", glue.HUB_REPOSITORY) if task else ("squad", squad.HUB_REPOSITORY)
     root = os.path.expanduser(os.environ.get("RECIPES_DATA", ""))
     if root and Path(root, folder).is_dir():
         with waiting(f"Reading {name}"):
-            return read_folder(Path(root, folder))
+            return glue.read_folder(Path(root, folder), task, name) if task else squad.read_folder(Path(root, folder))
     try:
         with waiting(f"Fetching {name}"):
-            return read_hub()
+            return glue.read_hub(task, name) if task else squad.read_hub()
     except Exception as error:  # datasets lets through whatever its HTTP client of the day raises
         local = f"RECIPES_DATA ({root}) has no {folder}" if root else "RECIPES_DATA is not set"
-        other = ", or try the built-in data 'sample'" if name in glue.GLUE else ""
+        site = "https://gluebenchmark.com/tasks" if task else "https://rajpurkar.github.io/SQuAD-explorer"
+        other = ", or try the built-in data 'sample'" if task else ""
         raise DataUnavailable(
             f"Can't get {name}: {local}, and the hub did not serve {repository} ({first_line(error)}). "
             f"Download it from {site} into DIR/{folder} and set RECIPES_DATA=DIR{other}."
@@ -202,7 +188,7 @@ def _from_hub(name: str, path: Path) -> datasets.DatasetDict:
 
 def _local(path: Path, options: readers.FileOptions, asked: dict[str, Any]) -> dict[str, Table]:
     named = [one for value in asked.values() for one in (value if isinstance(value, list | tuple) else [value])]
-    wanted = {plain(name) for name in named if isinstance(name, str) and not name.isdecimal()} - {""}
+    wanted = {normalized(name) for name in named if isinstance(name, str) and not name.isdecimal()} - {""}
     if not path.is_dir():
         return {"train": readers.read_file(path, options, wanted)}
     if any((path / name).exists() for name in ("dataset_dict.json", "state.json")):
@@ -247,8 +233,8 @@ def _tables(data: dict[str, datasets.Dataset]) -> dict[str, Table]:
     return tables
 
 
-def _alike(splits: dict[str, datasets.Dataset]) -> datasets.DatasetDict:
-    """Two files are read apart, but must agree: labels that are numbers in just one are the other's kind."""
+def _match_splits(splits: dict[str, datasets.Dataset]) -> datasets.DatasetDict:
+    """Files are read one by one. If the labels are integers in only one of them, cast those to the other's type."""
     if len({"text_pair" in rows.features for rows in splits.values()}) > 1:
         raise InputError("One split has pairs of texts and the other doesn't. Give both the same columns.")
     kinds = {split: getattr(rows.features.get("label"), "dtype", None) for split, rows in splits.items()}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import groupby, islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from recipes.data import checks, decoding, delimited, limits, squad
 from recipes.data.table import Table, counted, from_items
@@ -19,45 +20,44 @@ from recipes.errors import InputError, first_line, unknown
 _JSON, _CONLL = (".json", ".jsonl", ".ndjson"), (".conll", ".bio", ".iob", ".iob2")
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".parquet", *_JSON, *_CONLL)
 
+# For each option, a pattern of the values that it takes, and those values in words.
+_OPTIONS = {
+    "encoding": ("(?s).*", "a string"),
+    "delimiter": (r'[^"\r\n]|\\t|tab', "one character, such as ';', or 'tab'"),
+    "decimal": ("[.,]", "'.' or ','"),
+    "header": ("[0-9]+", "the header's line, counted from 1, or 0 if there is none"),
+    "quoting": ("standard|none", "'standard' or 'none'"),
+    "sheet": ("(?s).*", "a string or a number from 1"),
+}
+FILE_OPTIONS = tuple(_OPTIONS)
+
 
 @dataclass(frozen=True)
 class FileOptions:
-    """What settles a file that can be read in more than one way. None is found from the file."""
+    """How to read a file that can be read in more than one way. An option that is None is detected from the file."""
 
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
     header: int | None = None
     quoting: str | None = None
-    sheet: str | int | None = None
+    sheet: str | None = None
 
     @classmethod
     def checked(cls, options: dict[str, Any]) -> FileOptions:
-        for name in options.keys() - FILE_OPTIONS:
-            raise unknown("argument", name, ("text", "text_pair", "label", *FILE_OPTIONS))
+        given: dict[str, Any] = {}
         for name, value in options.items():
-            numbered = name in ("header", "sheet")
-            if isinstance(value, bool) or not isinstance(value, (str | Integral | None) if numbered else (str | None)):
-                fix = {"header": "the header's line, counted from 1, or 0 if there is none"}.get(name, "a string")
-                raise InputError(
-                    f"{name}={value!r} doesn't fit; pass {fix}{' or a number from 1' * (name == 'sheet')}."
-                )
-        given = {name: str(value) for name, value in options.items() if value is not None}
+            if name not in _OPTIONS:
+                raise unknown("argument", name, ("text", "text_pair", "label", *FILE_OPTIONS))
+            if value is not None:
+                pattern, accepted = _OPTIONS[name]
+                number = name in ("header", "sheet") and isinstance(value, Integral) and not isinstance(value, bool)
+                if not (number or isinstance(value, str)) or not re.fullmatch(pattern, str(value)):
+                    raise InputError(f"{name}={value!r} doesn't fit; pass {accepted}.")
+                given[name] = int(value) if name == "header" else str(value)
         if given.get("delimiter") in ("\\t", "tab"):
             given["delimiter"] = "\t"
-        for name, pattern, fix in (
-            ("delimiter", r'[^"\r\n]', "one character, such as ';', or 'tab'"),
-            ("decimal", "[.,]", "'.' or ','"),
-            ("header", "[0-9]+", "the header's line, counted from 1, or 0 if there is none"),
-            ("quoting", "standard|none", "'standard' or 'none'"),
-        ):
-            if name in given and not re.fullmatch(pattern, given[name]):
-                raise InputError(f"{name}={options[name]!r} doesn't fit; pass {fix}.")
-        header = given.pop("header", None)
-        return cls(header=None if header is None else int(header), **given)
-
-
-FILE_OPTIONS = tuple(field.name for field in fields(FileOptions))
+        return cls(**given)
 
 
 def suffix(path: Path) -> str:
@@ -89,27 +89,23 @@ def _read(path: Path, options: FileOptions, wanted: set[str]) -> Table:
         return _parquet(raw, name)
     notes: list[str] = []
     raw = decoding.decode(raw, name, options.encoding, notes)
-    told = options.delimiter or options.header is not None
+    detect = not options.delimiter and options.header is None  # a .txt file may be CoNLL, a table or one text a line
     if kind in _JSON:
         table = _json(raw, name)
-    elif kind in _CONLL or (kind != ".csv" and not told and _is_tagged(raw)):
+    elif kind in _CONLL or (kind != ".csv" and detect and _is_conll(raw)):
         table = _conll(raw, name)
-    elif (
-        kind in (".csv", ".tsv")
-        or options.delimiter
-        or options.header
-        or (not told and delimited.has_header(raw, wanted))
-    ):
-        table = delimited.read_delimited(raw, name, wanted, options.delimiter, options.header, options.quoting)
-        notes += checks.mixed_line_ends(table, raw)
     else:
-        table = _plain(raw, name)
+        is_table = delimited.has_header(raw, wanted) if detect else options.delimiter or options.header
+        if kind in (".csv", ".tsv") or is_table:
+            table = delimited.read_delimited(raw, name, wanted, options.delimiter, options.header, options.quoting)
+        else:
+            table = _text_lines(raw, name)
         notes += checks.mixed_line_ends(table, raw)
     table.notes[:0] = notes
     return table
 
 
-def _plain(utf8: bytes, name: str) -> Table:
+def _text_lines(utf8: bytes, name: str) -> Table:
     texts, stripped = [], []
     for number, line in enumerate(decoding.lines(utf8), 1):
         texts.append(text := line.strip())
@@ -125,8 +121,6 @@ def _plain(utf8: bytes, name: str) -> Table:
 
 
 def _parquet(raw: bytes, name: str) -> Table:
-    import pyarrow.parquet as pq
-
     file, batches, size = pq.ParquetFile(pa.BufferReader(raw)), [], 0
     groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
     limits.check_rows(file.metadata.num_rows, name)
@@ -136,9 +130,7 @@ def _parquet(raw: bytes, name: str) -> Table:
         limits.check_size(size := size + batch.nbytes, name)
         batches.append(batch)
     rows = pa.Table.from_batches(batches, file.schema_arrow)
-    table = Table(name, rows.column_names, rows.columns, range(1, len(rows) + 1))
-    table.schema = rows.schema
-    return table
+    return Table(name, rows.column_names, rows.columns, range(1, len(rows) + 1), schema=rows.schema)
 
 
 def _json(utf8: bytes, name: str) -> Table:
@@ -148,7 +140,7 @@ def _json(utf8: bytes, name: str) -> Table:
         try:
             content = json.loads(utf8, strict=False) if utf8.strip() else []
         except json.JSONDecodeError as error:
-            if error.msg != "Extra data":
+            if error.msg != "Extra data":  # which means JSON Lines, whatever the file's name
                 raise
             items = {}
             for line, text in enumerate(decoding.lines(utf8), 1):
@@ -156,31 +148,31 @@ def _json(utf8: bytes, name: str) -> Table:
                     items[line] = json.loads(text, strict=False)
             return from_items(name, list(items.values()), list(items), "line")
     except json.JSONDecodeError as error:
-        raise InputError(f"Line {line or error.lineno} of {name} is not JSON ({error.msg}). Mend it.") from error
+        raise InputError(f"Line {line or error.lineno} of {name} is not JSON ({error.msg}). Fix it.") from error
     except RecursionError as error:
         whole = utf8.decode()
         line = line or decoding.line_after(whole[: limits.deep_bracket(whole)])
         raise limits.too_deep(f"Line {line} of {name}") from error
     if isinstance(content, dict):
-        content = _unwrapped(content, name)
+        content = _json_records(content, name)
     if not isinstance(content, list):
         raise InputError(f"{name} holds one value, not rows. Save a list of records or of strings.")
     limits.check_rows(len(content), name)
     return from_items(name, content, range(1, len(content) + 1), "record")
 
 
-def _unwrapped(content: dict[str, Any], name: str) -> list[Any]:
+def _json_records(content: dict[str, Any], name: str) -> list[Any]:
     """The records in a JSON object: SQuAD's, a wrapped list, columns, or the object itself."""
     values, data = list(content.values()), content.get("data")
     lists = [key for key, value in content.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if "data" in lists and "paragraphs" in content["data"][0]:
-        return squad.records(content, name)
+        return squad.parse(content, name)
     if isinstance(data, list) and "columns" in content and "data" not in lists:
         return [dict(zip(content["columns"], row, strict=True)) for row in data]
     if suffix(Path(name)) != ".json":
         return [content]
     if isinstance(data, dict) and all(isinstance(value, list) for value in data.values()):
-        return _unwrapped(data, name)
+        return _json_records(data, name)
     if lists and "answers" not in lists and (data is None or "data" not in lists):
         if len(lists) > 1:
             raise InputError(f"{name} has rows under each of {lists}. Save each as a file of its own.")
@@ -197,7 +189,7 @@ def _unwrapped(content: dict[str, Any], name: str) -> list[Any]:
     return [content]
 
 
-def _is_tagged(utf8: bytes) -> bool:
+def _is_conll(utf8: bytes) -> bool:
     """Whether a text file is CoNLL under another name: its lines all end in a BIO tag."""
     head = [line for line in islice(decoding.lines(utf8), 500) if line.strip() and not line.startswith("#")]
     tags = [found[1] for line in head if (found := re.search(r"\s(O|[BIES]-\S+)$", line.rstrip()[-100:]))]
@@ -206,31 +198,22 @@ def _is_tagged(utf8: bytes) -> bool:
 
 def _conll(utf8: bytes, name: str) -> Table:
     """A word and its tag are a line's first and last columns, and an empty line ends a sentence."""
-    table, numbers, comments, tabs, width = (
-        Table(name, ["text", "label"], [[], []], [], "line"),
-        [],
-        0,
-        b"\t" in utf8,
-        0,
-    )
+    sentences, tags, numbers = [], [], []
+    comments, width, has_tabs = 0, 0, b"\t" in utf8
     for blank, group in groupby(enumerate(decoding.lines(utf8), 1), lambda item: not item[1].strip(" \t\r\n")):
-        words: list[str] = []
-        tags = []
+        tokens = {}  # the cells of each line of this sentence, by the line's number
         for number, line in () if blank else group:
             cells = re.split(r" *\t[ \t]*" if "\t" in line.strip() else " +", line.strip(" \t\r\n"))
-            if line.startswith("#") and (("\t" not in line and len(cells) != width) if tabs else " = " in line):
+            if line.startswith("#") and (("\t" not in line and len(cells) != width) if has_tabs else " = " in line):
                 comments += 1
             elif cells[0] != "-DOCSTART-":
                 if len(cells) != (width := width or len(cells)):
-                    raise InputError(f"Line {number} of {name} has {len(cells)} columns, not {width}. Mend that line.")
-                numbers += [number] * (not words)
-                words.append(cells[0])
-                tags.append(cells[-1])
-        if words:
-            table.columns[0].append(words)
-            table.columns[1].append(tags)
-    table.numbers = numbers
-    table.notes += [f"Skipped {counted(comments, 'comment line')} in {name}."] * bool(comments)
-    if width == 1:
-        del table.names[1], table.columns[1]
-    return table
+                    raise InputError(f"Line {number} of {name} has {len(cells)} columns, not {width}. Fix that line.")
+                tokens[number] = cells
+        if tokens:
+            numbers.append(min(tokens))
+            sentences.append([cells[0] for cells in tokens.values()])
+            tags.append([cells[-1] for cells in tokens.values()])
+    columns = {"text": sentences} if width == 1 else {"text": sentences, "label": tags}
+    notes = [f"Skipped {counted(comments, 'comment line')} in {name}."] if comments else []
+    return Table(name, list(columns), list(columns.values()), numbers, "line", notes)

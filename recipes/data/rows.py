@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import json
 import uuid
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -23,13 +22,13 @@ _MARK = "recipes: "  # starts our lines in a Dataset's description, which select
 
 
 def recorded(info: datasets.DatasetInfo, kind: str) -> list[str]:
-    """The "name" or each "note" that ``standard`` recorded."""
+    """The "name" or each "note" that ``to_dataset`` recorded."""
     start = f"{_MARK}{kind} "
     lines = dict.fromkeys((info.description or "").split("\n"))
     return [json.loads(line.removeprefix(start)) for line in lines if line.startswith(start)]
 
 
-def standard(
+def to_dataset(
     table: Table,
     asked: dict[str, Any],
     decimal: str | None,
@@ -37,23 +36,27 @@ def standard(
     given: datasets.Dataset | None = None,
     multi_label: bool = False,
 ) -> datasets.Dataset:
-    """Keep the columns in use. Rows with a gap are dropped, unless they are those of a Dataset that was ``given``."""
+    """Choose the columns, parse the labels and drop incomplete rows.
+
+    ``asked`` holds the caller's text=, text_pair= and label=. ``given`` is the Dataset that the table came from, or an
+    empty one for a list. Its ``info`` is kept, and an incomplete row in it is an error.
+    """
     if not table.numbers:
         raise InputError(f"Nothing to load: {table.source} has no rows. Pass data with at least one in each split.")
     unlabelled = asked.get("label") is False
     asked = {ours: column for ours, column in asked.items() if column not in (None, "") and column is not False}
     several = isinstance(asked.get("label"), list | tuple)
-    flags = [columns.find(table, "label", column) for column in asked.pop("label")] if several else []
-    chosen = columns.choose(table, asked, released=given is not None, taken=flags, unlabelled=unlabelled)
+    binary = [columns.find(table, "label", column) for column in asked.pop("label")] if several else []
+    chosen = columns.choose(table, asked, in_memory=given is not None, taken=binary, unlabelled=unlabelled)
     cells = {ours: _texts(table, i, ours) for ours, i in chosen.items() if ours != "label"}
     checks.refuse_fasttext(table, cells["text"])
     if "label" in chosen and "text_pair" not in chosen and not table.features:
         refuse_spans(table, chosen["label"])
     known = table.features or (datasets.Features.from_arrow_schema(table.schema) if table.schema else {})
     features = {}
-    if flags:
-        cells["label"] = _active(table, flags, decimal)
-        features["label"] = datasets.List(datasets.ClassLabel(names=[table.names[i] for i in flags]))
+    if binary:
+        cells["label"] = _multi_labels(table, binary, decimal)
+        features["label"] = datasets.List(datasets.ClassLabel(names=[table.names[i] for i in binary]))
     elif (answers := _answers(table, chosen, cells)) is not None:
         cells["label"] = answers
     elif "label" in chosen:
@@ -67,54 +70,57 @@ def standard(
             cells["label"] = labels.cast(pa.string()).fill_null("") if blanks else labels
             features = {"label": feature} if feature and not isinstance(feature, datasets.Value) else {}
 
-    keep = np.ones(len(table.numbers), bool)
-    for ours, values in cells.items():
-        gaps = pc.is_null(values, nan_is_null=True).to_numpy()
-        if given is None and ours != "label":
-            sizes = (
-                pc.list_value_length if is_list(values.type) else lambda v: pc.utf8_length(pc.utf8_trim_whitespace(v))
-            )
-            gaps = sizes(values).fill_null(0).to_numpy() == 0
-        if given is not None and gaps.any():
-            theirs = table.names[chosen[ours]] if ours in chosen else ours
-            raise InputError(
-                f"{table.where(int(gaps.argmax()))} has no {theirs!r}. Fill it in or filter such rows out."
-            )
-        if (gaps := gaps & keep).any():
-            table.notes.append(
-                f"Dropped {counted(int(gaps.sum()), 'row')} with no {ours} from {table.source}, "
-                f"starting at {table.unit} {table.numbers[gaps.argmax()]}."
-            )
-            keep &= ~gaps
-        if given is None and is_text(values.type):
-            long = pc.index(pc.greater(pc.utf8_length(values), limits.MAX_CELL), True).as_py()
-            if long >= 0:
-                raise limits.too_long(table.where(long))
-    if not keep.any():
-        raise InputError(f"No row of {table.source} is whole. {table.notes[-1]} Choose columns with text= or label=.")
+    keep = _complete_rows(table, cells) if given is None else _require_complete(table, cells, chosen)
     _check_tags(table, cells, keep)
     if given is None:
-        table.notes += checks.about_rows(table, [*chosen.values(), *flags], cells["text"], keep)
+        table.notes += checks.about_rows(table, [*chosen.values(), *binary], cells["text"], keep)
 
     rows = pa.table(cells) if keep.all() else pa.table(cells).filter(keep)
     info = datasets.DatasetInfo() if given is None else given.info.copy()
     info.features = datasets.Features(datasets.Features.from_arrow_schema(rows.schema) | features)
-    info.description = "\n".join(
-        filter(None, [info.description, *_lines("name", [name]), *_lines("note", table.notes)])
-    )
+    facts = [("name", name), *(("note", note) for note in table.notes)]
+    lines = [f"{_MARK}{kind} {json.dumps(value)}" for kind, value in facts if value]
+    info.description = "\n".join(filter(None, [info.description, *lines]))
     # Left to itself, a Dataset makes its fingerprint from a copy of every row.
     return datasets.Dataset(rows, info, getattr(given, "split", None), fingerprint=uuid.uuid4().hex[:16])
 
 
-def _lines(kind: str, values: Iterable[str | None]) -> list[str]:
-    return [f"{_MARK}{kind} {json.dumps(value)}" for value in values if value]
+def _complete_rows(table: Table, cells: dict[str, pa.ChunkedArray]) -> np.ndarray:
+    """True for each row that has a value in every column. A blank text counts as missing."""
+    keep = np.ones(len(table.numbers), bool)
+    for ours, values in cells.items():
+        if ours == "label":
+            missing = pc.is_null(values, nan_is_null=True).to_numpy()
+        elif is_list(values.type):
+            missing = pc.list_value_length(values).fill_null(0).to_numpy() == 0
+        else:
+            missing = pc.utf8_length(pc.utf8_trim_whitespace(values)).fill_null(0).to_numpy() == 0
+        if (missing := missing & keep).any():
+            table.notes.append(
+                f"Dropped {counted(int(missing.sum()), 'row')} with no {ours} from {table.source}, "
+                f"starting at {table.unit} {table.numbers[missing.argmax()]}."
+            )
+            keep &= ~missing
+        if is_text(values.type) and pc.any(too_long := pc.greater(pc.utf8_length(values), limits.MAX_CELL)).as_py():
+            raise limits.too_long(table.where(pc.index(too_long, True).as_py()))
+    if not keep.any():
+        raise InputError(f"No row of {table.source} is whole. {table.notes[-1]} Choose columns with text= or label=.")
+    return keep
+
+
+def _require_complete(table: Table, cells: dict[str, pa.ChunkedArray], chosen: dict[str, int]) -> np.ndarray:
+    for ours, values in cells.items():
+        if (row := pc.index(pc.is_null(values, nan_is_null=True), True).as_py()) >= 0:
+            theirs = table.names[chosen[ours]] if ours in chosen else ours
+            raise InputError(f"{table.where(row)} has no {theirs!r}. Fill it in or filter such rows out.")
+    return np.ones(len(table.numbers), bool)
 
 
 def _texts(table: Table, column: int, ours: str) -> pa.ChunkedArray:
     cells = table.cells(column)
     if cells.null_count == len(cells) or str(cells.type) == "string_view":
         return cells.cast(pa.string())
-    if is_text(cells.type) and table.features is None and columns.plain(table.names[column]) in columns.WORDS:
+    if is_text(cells.type) and table.features is None and columns.normalized(table.names[column]) in columns.WORDS:
         cells = as_lists(cells, table)
     if not is_text(cells.type) and not (ours == "text" and is_list(cells.type) and is_text(cells.type.value_type)):
         raise InputError(f"The column {table.names[column]!r} holds {cells.type}, not text. Name another with {ours}=.")
@@ -125,7 +131,7 @@ def _answers(table: Table, chosen: dict[str, int], cells: dict[str, pa.ChunkedAr
     """Labels that are texts found in the contexts, as in a spreadsheet of questions, in the form of SQuAD's answers."""
     if (
         not {"label", "text_pair"} <= chosen.keys()
-        or columns.plain(table.names[chosen["label"]]) not in columns.ANSWERS
+        or columns.normalized(table.names[chosen["label"]]) not in columns.ANSWERS
     ):
         return None
     found = []
@@ -150,12 +156,12 @@ def _answers(table: Table, chosen: dict[str, int], cells: dict[str, pa.ChunkedAr
     return pa.chunked_array([pa.array(records)])
 
 
-def _active(table: Table, flags: list[int], decimal: str | None) -> pa.ChunkedArray:
-    """For each row, which of these 0/1 columns hold a 1. A row with a gap in any has no label."""
-    if len({table.names[i] for i in flags}) < len(flags):
+def _multi_labels(table: Table, binary: list[int], decimal: str | None) -> pa.ChunkedArray:
+    """For each row, which of these 0/1 columns hold a 1. A row with an empty cell in any has no label."""
+    if len({table.names[i] for i in binary}) < len(binary):
         raise InputError("label= lists a column twice. Give one column for each class.")
-    marks = [read_labels(table, i, decimal).to_pylist() for i in flags]
-    for i, values in zip(flags, marks, strict=True):
+    marks = [read_labels(table, i, decimal).to_pylist() for i in binary]
+    for i, values in zip(binary, marks, strict=True):
         if odd := [row for row, value in enumerate(values) if value not in (0, 1, "0", "1", None)]:
             raise InputError(
                 f"{table.where(odd[0])} has {values[odd[0]]!r} in {table.names[i]!r}. "

@@ -82,9 +82,9 @@ def _keys(rows: datasets.Dataset, by_query: bool) -> np.ndarray:
     names = ["text"] if by_query or "text_pair" not in rows.features else ["text", "text_pair"]
     keys: list[int] = []
     for batch in rows.select_columns(names).with_format(None).iter(10_000):
-        keys += map(hash, zip(*(map(_squeezed, batch[name]) for name in names), strict=True))
+        keys += map(hash, zip(*(map(_without_case_and_spaces, batch[name]) for name in names), strict=True))
     return np.array(keys, np.int64)
 
 
-def _squeezed(text: str | list[str]) -> str:
+def _without_case_and_spaces(text: str | list[str]) -> str:
     return "".join((text if isinstance(text, str) else "".join(text)).casefold().split())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,36 +19,47 @@ _ANSWERS = {"text": datasets.List(datasets.Value("string")), "answer_start": dat
 def read_folder(folder: Path) -> datasets.DatasetDict:
     """Read ``dev-v1.1.json``, and ``train-v1.1.json`` or else ``train-subset.json``."""
     whole, subset = folder / "train-v1.1.json", folder / "train-subset.json"
-    files = {"train": subset if subset.exists() and not whole.exists() else whole}
-    files["validation"] = folder / "dev-v1.1.json"
-    return datasets.DatasetDict({split: _read_json(path) for split, path in files.items()})
+    train = subset if subset.exists() and not whole.exists() else whole
+    return datasets.DatasetDict(train=_read_json(train), validation=_read_json(folder / "dev-v1.1.json"))
 
 
 def read_hub() -> datasets.DatasetDict:
     """Download the data through ``datasets``, and give it our column names."""
-    found = datasets.load_dataset(HUB_REPOSITORY)
-    splits = {split: found[split][:] for split in ("train", "validation")}
-    return datasets.DatasetDict(
-        {split: _dataset(*(rows[column] for column in COLUMNS.values())) for split, rows in splits.items()}
-    )
+    found = datasets.load_dataset(HUB_REPOSITORY).rename_columns({theirs: ours for ours, theirs in COLUMNS.items()})
+    return datasets.DatasetDict({split: _dataset(found[split].to_list()) for split in ("train", "validation")})
 
 
-def records(content: Any, name: str) -> list[dict[str, Any]]:
-    """The rows of a user's file in SQuAD's layout. A missing text is None, and offsets may be ``"17"`` or ``17.0``."""
+def parse(content: Any, name: str, strict: bool = False) -> list[dict[str, Any]]:
+    """One row for each question in the JSON ``content`` of the file ``name``.
 
-    def answers(found: list[dict[str, Any]]) -> dict[str, list]:
-        return {"text": [one["text"] for one in found], "answer_start": [int(one["answer_start"]) for one in found]}
+    A user's file may lack a text or the answers, and may write an offset as ``"17"`` or ``17.0``. With ``strict``,
+    which is for SQuAD's own files, every field must be there and have the right type.
+    """
+
+    def field(record: Any, key: str, kind: type) -> Any:
+        if strict and not (isinstance(record, dict) and isinstance(record.get(key), kind)):
+            raise ValueError(f"an entry has no {key!r} of type {kind.__name__}")
+        return record.get(key) if key in ("question", "context") else record[key]
 
     rows: list[dict[str, Any]] = []
     try:
-        for paragraph in (paragraph for article in content["data"] for paragraph in article["paragraphs"]):
-            for entry in paragraph["qas"]:
-                label = {"label": answers(entry["answers"])} if "answers" in entry else {}
-                rows.append({"text": entry.get("question"), "text_pair": paragraph.get("context"), **label})
+        for article in field(content, "data", list):
+            for paragraph in field(article, "paragraphs", list):
+                context = field(paragraph, "context", str)
+                for entry in field(paragraph, "qas", list):
+                    row = {"text": field(entry, "question", str), "text_pair": context}
+                    if strict or "answers" in entry:
+                        answers = field(entry, "answers", list)
+                        row["label"] = {
+                            "text": [field(answer, "text", str) for answer in answers],
+                            "answer_start": [int(field(answer, "answer_start", int)) for answer in answers],
+                        }
+                    rows.append(row)
     except (KeyError, TypeError, ValueError, OverflowError, AttributeError) as error:
+        fix = "A paragraph needs 'qas', and an answer needs a 'text' and a number as its 'answer_start'."
         raise InputError(
-            f"Question {len(rows) + 1} of {name} is not laid out like SQuAD ({first_line(error)}). A paragraph needs "
-            "'qas', and an answer needs a 'text' and a number as its 'answer_start'."
+            f"Question {len(rows) + 1} of {name} is not laid out like SQuAD ({first_line(error)}). "
+            + ("Download it again." if strict else fix)
         ) from error
     return rows
 
@@ -67,10 +77,10 @@ def answer_texts(answers: Any) -> list[Any]:
     return texts if isinstance(texts, list) else [texts]
 
 
-def _dataset(questions: list[str], contexts: list[str], answers: list[dict[str, list]]) -> datasets.Dataset:
+def _dataset(rows: list[dict[str, Any]]) -> datasets.Dataset:
     features = datasets.Features(text=datasets.Value("string"), text_pair=datasets.Value("string"), label=_ANSWERS)
     info = datasets.DatasetInfo(dataset_name="squad", features=features)
-    return datasets.Dataset.from_dict({"text": questions, "text_pair": contexts, "label": answers}, info=info)
+    return datasets.Dataset.from_dict({column: [row[column] for row in rows] for column in COLUMNS}, info=info)
 
 
 def _read_json(path: Path) -> datasets.Dataset:
@@ -80,26 +90,9 @@ def _read_json(path: Path) -> datasets.Dataset:
         raise InputError(
             f"Can't read {path} ({first_line(error)}). Put SQuAD's JSON file there, or unset RECIPES_DATA."
         ) from error
+    if not (rows := parse(content, str(path), strict=True)):
+        raise InputError(f"{path} has no questions. Download it again.")
     try:
-        if rows := list(_questions(content)):
-            return _dataset(*map(list, zip(*rows, strict=True)))
-    except (ValueError, OverflowError) as error:
+        return _dataset(rows)
+    except (ValueError, OverflowError) as error:  # a text or an offset that Arrow can't hold
         raise InputError(f"{path} is not laid out like SQuAD ({first_line(error)}). Download it again.") from error
-    raise InputError(f"{path} has no questions. Download it again.")
-
-
-def _questions(content: Any) -> Iterator[tuple[str, str, dict[str, list]]]:
-    for article in _field(content, "data", list):
-        for paragraph in _field(article, "paragraphs", list):
-            context = _field(paragraph, "context", str)
-            for entry in _field(paragraph, "qas", list):
-                answers = _field(entry, "answers", list)
-                texts = [_field(answer, "text", str) for answer in answers]
-                starts = [_field(answer, "answer_start", int) for answer in answers]
-                yield _field(entry, "question", str), context, {"text": texts, "answer_start": starts}
-
-
-def _field(record: Any, name: str, kind: type) -> Any:
-    if not isinstance(record, dict) or not isinstance(record.get(name), kind):
-        raise ValueError(f"an entry has no {name!r} of type {kind.__name__}")
-    return record[name]

@@ -6,7 +6,7 @@ import re
 import reprlib
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -19,39 +19,29 @@ import pyarrow as pa
 from recipes.data import limits
 from recipes.errors import InputError, first_line
 
-_UNFIT = (pa.ArrowException, TypeError, ValueError, OverflowError)  # what Arrow raises for values that it can't hold
-
-
-@dataclass
-class Sparse:
-    """A column that most rows lack. It takes memory only for the cells that are there."""
-
-    numbers: Sequence[int]  # of all the table's rows
-    gap: str | None = None
-    rows: list[int] = field(default_factory=list)
-    values: list[Any] = field(default_factory=list)
-
-    def add(self, row: int, value: Any) -> None:
-        self.rows.append(row)
-        self.values.append(value)
-
-    def __iter__(self) -> Iterator[Any]:
-        filled = dict(zip(self.rows, self.values, strict=True))
-        return (filled.get(row, self.gap) for row in range(len(self.numbers)))
+_ARROW_ERRORS = (
+    pa.ArrowException,
+    TypeError,
+    ValueError,
+    OverflowError,
+)  # what Arrow raises for values that it can't hold
 
 
 @dataclass
 class Table:
+    """A column is a sequence, an Arrow array or, if most rows lack it, a sparse ``{row: value}`` dict."""
+
     source: str  # for messages: a file's name, or "the 'train' split"
     names: list[str]
-    columns: list[Any]  # Python sequences, Sparse or Arrow arrays; only those in use are ever converted
+    columns: list[Any]  # only those in use are ever converted to Arrow
     numbers: Sequence[int]  # of each row, as the user would count it
-    unit: str = "row"
+    unit: str = "row"  # what those numbers count: "row", "line" or "record"
     notes: list[str] = field(default_factory=list)
     delimiter: str | None = None
     features: dict[str, Any] | None = None  # of a Dataset, whose types are kept; empty for a list, whose types are too
     schema: pa.Schema | None = None  # of a Parquet file, which may name the classes
     short: list[int] = field(default_factory=list)  # the rows of delimited text that lack their last cells
+    missing: str | None = None  # the value of a row that a sparse column lacks
 
     def where(self, row: int) -> str:
         return f"{self.unit.capitalize()} {self.numbers[row]} of {self.source}"
@@ -59,6 +49,8 @@ class Table:
     def cells(self, column: int) -> pa.ChunkedArray:
         """One column in Arrow."""
         values = self.columns[column]
+        if isinstance(values, dict):
+            values = [values.get(row, self.missing) for row in range(len(self.numbers))]
         if not isinstance(values, pa.ChunkedArray):
             values = self._converted(values if isinstance(values, list) else list(values), self.names[column])
         elif _depth(values.type) > limits.MAX_DEPTH:
@@ -73,13 +65,13 @@ class Table:
         def fails(last: int) -> bool:
             try:
                 self._arrow(values[: last + 1])
-            except _UNFIT:
+            except _ARROW_ERRORS:
                 return True
             return False
 
         try:
             return self._arrow(values)
-        except _UNFIT as error:
+        except _ARROW_ERRORS as error:  # Arrow doesn't say which row is at fault, so a binary search finds it
             row = bisect_left(range(len(values) - 1), True, key=fails)
             if half := re.search(r"(?<!\\)\\ud[89a-f]\w\w", repr(values[row])):
                 raise InputError(
@@ -111,10 +103,10 @@ def from_items(source: str, items: Sequence[Any], numbers: Sequence[int], unit: 
     if dict in kinds:
         counts = Counter(chain.from_iterable(items))
         common = {key: [item.get(key) for item in items] for key, count in counts.items() if count > len(items) // 8}
-        rare: dict[Any, Sparse] = defaultdict(lambda: Sparse(numbers))
+        rare: dict[Any, dict[int, Any]] = defaultdict(dict)
         for row, item in enumerate(items if len(common) < len(counts) else ()):
             for key in item.keys() - common.keys():
-                rare[key].add(row, item[key])
+                rare[key][row] = item[key]
         table.names, table.columns = list(map(str, counts)), [common.get(key) or rare[key] for key in counts]
     elif list in kinds and set(map(len, items)) in ({2}, {3}):
         texts = sum(isinstance(cell, str) for cell in items[0][:2])
@@ -129,9 +121,9 @@ def from_frame(frame: pd.DataFrame) -> Table:
     return Table("the DataFrame", names, [column.tolist() for _, column in frame.items()], range(len(frame)))
 
 
-def filled_cells(column: Any) -> Iterator[tuple[int, Any]]:
-    """Each row and its cell, in a time that follows the cells that the column holds."""
-    return zip(column.rows, column.values, strict=True) if isinstance(column, Sparse) else enumerate(column)
+def filled_cells(column: Any) -> Iterable[tuple[int, Any]]:
+    """Each row and its cell, without the rows that a sparse column lacks."""
+    return column.items() if isinstance(column, dict) else enumerate(column)
 
 
 def counted(count: int, noun: str) -> str:
