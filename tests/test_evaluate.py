@@ -90,12 +90,14 @@ def test_speed_is_measured_and_a_slower_variant_is_called_so(trained, sample, mo
             now[0] += self.seconds * len(feed["input_ids"])
             return {"logits": np.zeros((len(feed["input_ids"]), 2))}
 
-    report = compare({"a": original.using(Costing(0.002)), "b": original.using(Costing(0.005))}, rows, max_drop=0.01)
+    variants = {"a": original.using(Costing(0.002)), "b": original.using(Costing(0.005))}
+    report = compare(variants, rows, max_drop=0.01)
     assert [(row.latency_ms, row.rows_per_second) for row in report.rows] == [
         pytest.approx((2, 500)),
         pytest.approx((5, 200)),
     ]
     assert "On this CPU, b is not faster than a." in report.notes
+    assert compare(variants, rows, max_drop=0.01, expect_faster=False).notes == report.notes[:-1]
 
 
 def test_contestants_take_turns_on_the_same_items_until_time_is_up(monkeypatch):

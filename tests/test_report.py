@@ -45,6 +45,26 @@ def test_names_stay_text(report, style):
     assert "<script>" not in style(replace(report, rows=rows, model="<script>", notes=("<script>",)))
 
 
+@pytest.mark.parametrize(
+    ("candidate", "expected"),
+    [
+        (
+            {"width": 64, "heads": [1, 2], "units": [32, 0], "speed": 1.42, "strain": 0.6},
+            "hidden size 64, with heads 1/2 and feed-forward neurons 32/0 by layer: 1.4x the speed of int8 alone. "
+            "The estimated drop was 60% of max_drop.",
+        ),
+        (
+            {"share": 0.5, "coarseness": 0.8},
+            "50% of the weights in its layers. Quantized with a step size of about 0.8",
+        ),
+        ({"share": 1.0, "coarseness": 0.8}, "<br>Quantized with a step size of about 0.8"),
+    ],
+)
+def test_only_the_chosen_candidate_is_described(report, candidate, expected):
+    assert expected in render.html(replace(report, candidates=(candidate | {"chosen": True},)))
+    assert render.html(replace(report, candidates=(candidate | {"chosen": False},))) == render.html(report)
+
+
 def test_the_plot_draws_the_reports_numbers(report):
     speed, size, _ = report.plot().axes
     assert [bar.get_width() for bar in speed.patches] == pytest.approx([row.latency_ms for row in report.rows])

@@ -64,7 +64,7 @@ def test_a_model_that_is_not_known_to_rank_stays_a_regressor_until_out_says_so(p
     assert recipes.evaluate(tmp_path, rows, baseline=plain, max_drop=0.2).task == "reranking"
 
 
-def test_queries_with_only_right_passages_get_lookalikes(plain):
+def test_queries_with_only_right_passages_get_hard_negatives(plain):
     pairs = [{"question": f"who keeps thing{i}", "context": f"thing{i} is kept by{i}", "label": 1} for i in range(30)]
     pairs.append({"question": "other", "context": "thing3 again", "label": 1})
     rows = recipes.load_data(pairs, text="question", text_pair="context")["train"]

@@ -6,7 +6,6 @@ import transformers
 from recipes import InputError, load_data
 from recipes.measure.quality import paired_interval, verdict
 from recipes.tasks import find_task
-from recipes.tasks.metrics import TaskMetric
 
 NLI = ["entailment", "neutral", "contradiction"]
 
@@ -22,17 +21,17 @@ def rows(labels, classes=None):
 
 def test_classification_metrics_match_hand_arithmetic():
     # 2 true positives, 1 false negative, 2 false positives, 3 true negatives
-    scores = TaskMetric(["accuracy", "f1", "matthews_correlation"]).compute(
-        references=[1, 1, 1, 0, 0, 0, 0, 0], predictions=[1, 1, 0, 1, 1, 0, 0, 0]
-    )
+    references, predictions = np.array([[1, 1, 1, 0, 0, 0, 0, 0], [1, 1, 0, 1, 1, 0, 0, 0]])
+    task = find_task(config("no", "yes"), rows([0]), metrics=["accuracy", "f1", "matthews_correlation"])
+    scores = task.score(np.eye(2)[predictions], references)
     assert scores == pytest.approx({"accuracy": 5 / 8, "f1": 4 / 7, "matthews_correlation": 4 / 240**0.5})
 
 
 def test_correlations_match_hand_arithmetic_and_a_constant_scores_zero():
-    metric = TaskMetric(["spearmanr", "pearson"])
-    scores = metric.compute(references=[1.0, 2.0, 3.0], predictions=[0.0, 1.0, 5.0])
+    task = find_task(config("score"), rows([0.5]))
+    scores = task.score(np.array([[0.0], [1.0], [5.0]]), np.array([1.0, 2.0, 3.0]))
     assert scores == pytest.approx({"spearmanr": 1, "pearson": 5 / 28**0.5})
-    assert metric.compute(references=[1.0, 2.0], predictions=[3.0, 3.0]) == {"spearmanr": 0, "pearson": 0}
+    assert task.score(np.array([[3.0], [3.0]]), np.array([1.0, 2.0])) == {"spearmanr": 0, "pearson": 0}
 
 
 @pytest.mark.parametrize(

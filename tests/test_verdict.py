@@ -15,9 +15,7 @@ import recipes
 from recipes import InputError, cli
 from recipes.goals.hashing import function_hash
 from recipes.measure import Predictor, Row, TorchBackend, compare, plots, render
-from recipes.measure.decision import decide
-from recipes.measure.quality import paired_interval
-from recipes.measure.sensitivity import cost_of_a_row
+from recipes.measure.quality import bootstrap, cost_of_a_row, decide, paired_interval
 from recipes.tasks import find_task
 
 pytestmark = pytest.mark.filterwarnings("ignore::recipes.AccuracyWarning")
@@ -89,6 +87,14 @@ def test_decisions(task, rows, lost, gained, expected):
 
 def test_the_interval_has_width_when_no_row_differs(task):
     assert with_changes(task, 200, 0, 0, 0.01)[1] == pytest.approx((-3 / 200, 3 / 200))
+
+
+def test_the_bootstrap_takes_a_single_row_and_leaves_out_resamples_that_have_no_score(task, recwarn):
+    assert bootstrap(task, ANSWERS[[1]], ANSWERS[[0]], np.array([0])).tolist() == [-1] * 1000
+    labels = 1 * (np.arange(50) == 0)  # a resample lacks this row with probability (49 / 50) ** 50 = 0.36
+    recall = task.guarding(lambda references, predictions: predictions[references == 1].mean())
+    changes = bootstrap(recall, ANSWERS[0 * labels], ANSWERS[labels], labels)
+    assert 590 < len(changes) < 690 and set(changes) == {-1} and not recwarn
 
 
 @pytest.mark.parametrize(("lost", "gained", "now", "then"), [(9, 6, "met", "met"), (12, 3, "unclear", "missed")])

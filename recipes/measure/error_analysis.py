@@ -1,4 +1,4 @@
-"""Where a variant differs from the original, which one score hides: in which classes, how sure it is, on which rows."""
+"""Error analysis: the classes, probabilities and rows in which a variant differs from the original."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def check_requests(threshold: float | None, show_changed: int) -> None:
 
 
 def as_requested(task: Task, metric: Metric | None, threshold: float | None) -> Task:
+    """The task with the user's main metric and probability threshold."""
     if threshold is None:
         return task.guarding(metric)
     if not isinstance(task, ClassTask):
@@ -31,25 +32,34 @@ def as_requested(task: Task, metric: Metric | None, threshold: float | None) -> 
     return replace(task, threshold=threshold).guarding(metric)
 
 
-def findings(
-    task: Task, rows: datasets.Dataset, outputs: np.ndarray, original: np.ndarray, show_changed: int, max_drop: float
+def analyse_errors(
+    task: Task,
+    rows: datasets.Dataset,
+    original: np.ndarray,
+    outputs: np.ndarray | None,
+    show_changed: int,
+    max_drop: float,
 ) -> dict[str, Any]:
-    """Fields of the ``Report``."""
+    """The fields of a ``Report`` from ``worst_classes`` to ``changed``. ``outputs`` is None if there is no variant."""
     reference = task.reference(task.labels(rows), original)
+    found: dict[str, Any] = {}
+    if isinstance(task, ClassTask) and task.threshold is not None:
+        found["threshold"] = {
+            "value": float(task.threshold),
+            "before": task.at_threshold(original, reference),
+            "after": task.at_threshold(original if outputs is None else outputs, reference),
+        }
+    if outputs is None:
+        return found
     before, after = task.by_class(original, reference), task.by_class(outputs, reference)
     losses = {name: f1 - after[name][0] for name, (f1, count) in before.items() if count and after[name][0] < f1}
-    found: dict[str, Any] = {
-        "worst_classes": tuple(
-            {"class": name, "count": before[name][1], "f1_before": before[name][0], "f1_after": after[name][0]}
-            for name in sorted(losses, key=lambda name: -losses[name])[:WORST_CLASSES]
-        )
-    }
+    found["worst_classes"] = tuple(
+        {"class": name, "count": before[name][1], "f1_before": before[name][0], "f1_after": after[name][0]}
+        for name in sorted(losses, key=lambda name: -losses[name])[:WORST_CLASSES]
+    )
     if isinstance(task, ClassTask):
         shifts = np.nan_to_num(np.abs(task.probabilities(outputs) - task.probabilities(original)).max(axis=1), nan=1)
         found["probability_shift"] = {"mean": float(shifts.mean()), "largest": float(shifts.max())}
-        if task.threshold is not None:
-            sides = {"before": task.at_threshold(original, reference), "after": task.at_threshold(outputs, reference)}
-            found["threshold"] = {"value": float(task.threshold), **sides}
     if isinstance(task, Embedding):
         searches = {"original": (original, original), "old_index": (outputs, original), "new_index": (outputs, outputs)}
         scores = {name: task.searched(*pair, reference) for name, pair in searches.items()}
@@ -61,12 +71,6 @@ def findings(
             {"text": _text(rows[row]), "before": _short(was), "after": _short(now)} for row, was, now in changes
         )
     return found
-
-
-def alone(task: Task, rows: datasets.Dataset, outputs: np.ndarray) -> dict[str, Any]:
-    """The fields that need no second model. Before and after are the same."""
-    asked = isinstance(task, ClassTask) and task.threshold is not None
-    return {"threshold": findings(task, rows, outputs, outputs, 0, 0)["threshold"]} if asked else {}
 
 
 def _text(row: dict[str, Any]) -> str:

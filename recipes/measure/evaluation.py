@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -25,13 +24,12 @@ from recipes.errors import (
 )
 from recipes.measure.comparison import compare
 from recipes.measure.error_analysis import as_requested, check_requests
-from recipes.measure.loading import Opened, model_file, open_model, stands_alone
+from recipes.measure.loading import open_model, open_models
 from recipes.measure.notes import say_early
 from recipes.measure.predictor import Predictor
 from recipes.measure.quality import check_max_drop
 from recipes.measure.report import Report
 from recipes.models import Model, heads
-from recipes.models.sources import find_file
 from recipes.tasks import Metric, QuestionAnswering, TokenClassification
 from recipes.tasks.names import borrowed_names
 
@@ -88,17 +86,16 @@ def evaluate(
     read = partial(load_alike, [data], encoding=encoding, **columns, **layout)
     (splits,) = read()
     given = {"model": model} if baseline is None else {"model": model, "baseline": baseline}
-    opened = _open_all(given, base_model, task=task, tokenizer=tokenizer, threads=threads, trust_code=trust_code)
+    opened = open_models(given, base_model, task=task, tokenizer=tokenizer, threads=threads, trust_code=trust_code)
     if task == "multi-label" or (task is None and heads.is_multi_label(opened["model"].config)):
         (splits,) = read(multi_label=True)
     rows = splits.get("validation", splits.get("train"))
 
-    variants: dict[str, Predictor] = {}
+    variants: dict[str, Predictor] = {}  # the baseline ends up first, and takes the model's length and task
     for (role, one), other in zip(opened.items(), reversed(opened.values()), strict=True):
         borrows = label_names is None and one.head in (heads.SEQUENCE, heads.TOKEN)
-        found = one.predictor(
-            rows, task, max_length, borrowed_names(one.config, other.config) if borrows else label_names
-        )
+        names = borrowed_names(one.config, other.config) if borrows else label_names
+        found = Predictor.of(one, rows, max_length=max_length, label_names=names, task=task)
         variants = {role: replace(found, task=as_requested(found.task, metric, threshold)), **variants}
         max_length = found.max_length
         if found.task.name in ("multi-label", "reranking") and other.head == heads.SEQUENCE:
@@ -111,9 +108,8 @@ def evaluate(
 
     notes = [note for one in opened.values() for note in one.notes]
     if baseline is not None:
-        reads = (
-            "reads windows of" if isinstance(first.task, QuestionAnswering | TokenClassification) else "cuts texts at"
-        )
+        windowed = isinstance(first.task, QuestionAnswering | TokenClassification)
+        reads = "reads windows of" if windowed else "cuts texts at"
         notes.append(f"The baseline is {opened['baseline'].name}, and it too {reads} {first.max_length} tokens.")
     report = replace(report, notes=(*report.notes, *dict.fromkeys(notes)))
     report.warn_unless_met()
@@ -130,21 +126,6 @@ def open_predictor(
     label_names: Sequence[str] | None = None,
     task: str | None = None,
 ) -> tuple[str, Predictor]:
-    """A name for the model, and a predictor for it on rows like these."""
+    """The name of a model in any form that ``evaluate`` takes, and ``Predictor.of`` it."""
     opened = open_model(model, tokenizer=tokenizer, threads=threads, task=task)
-    return opened.name, opened.predictor(rows, task, max_length, label_names)
-
-
-def _open_all(models: dict[str, Model], base_model: Any, task: str | None, **options: Any) -> dict[str, Opened]:
-    """One that stands alone is opened first, so that the other can borrow from it."""
-    named = {role: model for role, model in models.items() if isinstance(model, str | Path) and not model_file(model)}
-    adapters = [role for role, model in named.items() if base_model and find_file(str(model), "adapter_config.json")]
-    if base_model and not adapters:
-        raise InputError("base_model is for an adapter's folder, and no model here is one. Leave it out.")
-    opened: dict[str, Opened] = {}
-    for role in sorted(models, key=lambda role: not stands_alone(models[role])):
-        like = next(iter(opened.values()), None)
-        task = "embedding" if like and like.head == heads.EMBEDDING else task
-        base = base_model if role in adapters else None
-        opened[role] = open_model(models[role], like=like, task=task, base_model=base, **options)
-    return {role: opened[role] for role in models}
+    return opened.name, Predictor.of(opened, rows, max_length=max_length, label_names=label_names, task=task)

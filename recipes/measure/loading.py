@@ -4,64 +4,67 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import datasets
 import transformers
 
 from recipes import machine, storage
 from recipes.errors import InputError
 from recipes.measure.backends import Backend, OnnxBackend, PooledBackend, TorchBackend
-from recipes.measure.predictor import Predictor
 from recipes.models import Checkpoint, Model, heads, load_checkpoint
 from recipes.models.embedder import OUTPUT, EmbedderSettings
 from recipes.models.sentence import fit_tokenizer
-from recipes.models.sources import load_config
+from recipes.models.sources import find_file, load_config
 from recipes.models.tokenization import load_tokenizer, token_limit
-from recipes.tasks import find_task
 
 
 @dataclass(frozen=True)
-class Opened:
+class LoadedModel:
+    """A model behind a back end, with what ``Predictor.of`` needs to find its task."""
+
     name: str
     backend: Backend
-    head: str
+    head: str | None
     config: Any
     tokenizer: Any
     notes: tuple[str, ...] = ()
 
-    def predictor(
-        self,
-        rows: datasets.Dataset,
-        task: str | None = None,
-        max_length: int | None = None,
-        label_names: Sequence[str] | None = None,
-    ) -> Predictor:
-        found = find_task(self.config, rows, label_names=label_names, head=self.head, task=task)
-        return Predictor(
-            self.backend, self.tokenizer, found, found.token_limit(self.config, self.tokenizer, max_length)
-        )
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, threads: int | None) -> LoadedModel:
+        model, tokenizer = checkpoint.model, checkpoint.tokenizer
+        backend = TorchBackend(model, tokenizer, threads or machine.usable_cores(), checkpoint.size)
+        return cls(checkpoint.name, backend, heads.head_of(model), model.config, tokenizer, checkpoint.notes)
 
 
 def open_model(
-    model: Model, *, tokenizer: Any = None, threads: int | None = None, like: Opened | None = None, **loading: Any
-) -> Opened:
+    model: Model, *, tokenizer: Any = None, threads: int | None = None, like: LoadedModel | None = None, **loading: Any
+) -> LoadedModel:
     """``loading`` goes to ``load_checkpoint``. A file takes the tokenizer and config that it lacks from ``like``."""
-    path, threads = model_file(model), threads or machine.usable_cores()
-    if path is not None and path.suffix.lower() == ".onnx":
-        return _open_onnx(OnnxBackend(path, threads), tokenizer, like, loading.get("trust_code", False))
-    checkpoint = open_checkpoint(model, tokenizer, like, **loading)
-    network = checkpoint.model
-    backend = TorchBackend(network, checkpoint.tokenizer, threads, checkpoint.size)
-    head = str(heads.head_of(network))
-    return Opened(checkpoint.name, backend, head, network.config, checkpoint.tokenizer, checkpoint.notes)
+    if (path := model_file(model)) is not None and path.suffix.lower() == ".onnx":
+        backend = OnnxBackend(path, threads or machine.usable_cores())
+        return _open_onnx(backend, tokenizer, like, loading.get("trust_code", False))
+    return LoadedModel.of(open_checkpoint(model, tokenizer, like, **loading), threads)
 
 
-def open_checkpoint(model: Model, tokenizer: Any = None, like: Opened | None = None, **loading: Any) -> Checkpoint:
-    """``load_checkpoint``, for a file of ``recipes.save`` too."""
+def open_models(models: dict[str, Model], base_model: Any, task: str | None, **options: Any) -> dict[str, LoadedModel]:
+    """Open a model and its baseline. Another exporter's file comes last, since it may need the other's tokenizer."""
+    named = {role: model for role, model in models.items() if isinstance(model, str | Path) and not model_file(model)}
+    adapters = [role for role, model in named.items() if base_model and find_file(str(model), "adapter_config.json")]
+    if base_model and not adapters:
+        raise InputError("base_model is for an adapter's folder, and no model here is one. Leave it out.")
+    opened: dict[str, LoadedModel] = {}
+    for role in sorted(models, key=lambda role: _may_be_incomplete(models[role])):
+        like = next(iter(opened.values()), None)
+        task = "embedding" if like and like.head == heads.EMBEDDING else task
+        base = base_model if role in adapters else None
+        opened[role] = open_model(models[role], like=like, task=task, base_model=base, **options)
+    return {role: opened[role] for role in models}
+
+
+def open_checkpoint(model: Model, tokenizer: Any = None, like: LoadedModel | None = None, **loading: Any) -> Checkpoint:
+    """Like ``load_checkpoint``, but it also opens a file that ``recipes.save`` wrote."""
     if (path := model_file(model)) is None or path.suffix.lower() == ".onnx":
         return load_checkpoint(model, tokenizer, **loading)
     checkpoint = load_checkpoint(storage.load(path), _tokenizer_for(path, tokenizer, like), **loading)
@@ -69,7 +72,7 @@ def open_checkpoint(model: Model, tokenizer: Any = None, like: Opened | None = N
 
 
 def model_file(model: Model) -> Path | None:
-    """The ONNX or HDF5 file that is meant. A folder with PyTorch weights means those."""
+    """The ONNX or HDF5 file that ``model`` names or holds. None for a folder that has PyTorch weights too."""
     if not isinstance(model, str | os.PathLike):
         return None
     path = Path(os.path.expanduser(model))
@@ -81,31 +84,31 @@ def model_file(model: Model) -> Path | None:
     return next((file for file in (path / "model.onnx", path / "model.h5") if file.is_file()), None)
 
 
-def stands_alone(model: Model) -> bool:
-    """Whether it has all that it needs. Another exporter's file may lack a tokenizer, a config or its pooling."""
-    return (path := model_file(model)) is None or (path.parent / "report.json").is_file()
+def _may_be_incomplete(model: Model) -> bool:
+    """A file that ``compress`` didn't write may lack a tokenizer, a config or its pooling."""
+    return (path := model_file(model)) is not None and not (path.parent / "report.json").is_file()
 
 
-def _open_onnx(backend: OnnxBackend, tokenizer: Any, like: Opened | None, trust_code: bool) -> Opened:
+def _open_onnx(backend: OnnxBackend, tokenizer: Any, like: LoadedModel | None, trust_code: bool) -> LoadedModel:
     path = Path(backend.path)
     config = _config_of(path, backend, like, trust_code)
     heads.require_classifier(str(path), config, config.architectures or [])
     tokenizer = load_tokenizer(_tokenizer_for(path, tokenizer, like), trust_code)
     head = _onnx_head(backend, heads.saved_head(config), like)
     if head != heads.EMBEDDING:
-        return Opened(_name(path), backend, head, config, tokenizer)
+        return LoadedModel(_name(path), backend, head, config, tokenizer)
     if not hasattr(config, "embedder") and like and like.head == heads.EMBEDDING:
         config.embedder = like.config.embedder | {"max_length": token_limit(like.config, like.tokenizer)}
         fit_tokenizer(tokenizer, config)
     if OUTPUT in backend.outputs:
-        return Opened(_name(path), backend, head, config, tokenizer)
+        return LoadedModel(_name(path), backend, head, config, tokenizer)
     pooled = PooledBackend(backend, EmbedderSettings.of(config))
     note = f"{path.name} gives a vector for each token, which were pooled by {' and '.join(pooled.settings.pooling)}."
-    return Opened(_name(path), pooled, head, config, tokenizer, (note,))
+    return LoadedModel(_name(path), pooled, head, config, tokenizer, (note,))
 
 
-def _onnx_head(backend: OnnxBackend, saved: str | None, like: Opened | None) -> str:
-    """Outputs with transformers' names say what the file is; failing those, its config or the other model does."""
+def _onnx_head(backend: OnnxBackend, saved: str | None, like: LoadedModel | None) -> str:
+    """The file's head: by its outputs if they have transformers' names, or else by its config or the other model."""
     ranks = {output.name: len(output.shape) for output in backend.session.get_outputs()}
     if "start_logits" in ranks:
         return heads.ANSWER
@@ -116,7 +119,7 @@ def _onnx_head(backend: OnnxBackend, saved: str | None, like: Opened | None) -> 
     return saved or (like.head if like else heads.SEQUENCE)
 
 
-def _tokenizer_for(path: Path, tokenizer: Any, like: Opened | None) -> Any:
+def _tokenizer_for(path: Path, tokenizer: Any, like: LoadedModel | None) -> Any:
     if tokenizer is not None or any(path.parent.glob("tokenizer*.json")):
         return path.parent if tokenizer is None else tokenizer
     if like is None:
@@ -130,7 +133,7 @@ def _name(path: Path) -> str:
     return f"{Path(os.path.abspath(path)).parent.name}/{path.name}"
 
 
-def _config_of(path: Path, backend: OnnxBackend, like: Opened | None, trust_code: bool) -> Any:
+def _config_of(path: Path, backend: OnnxBackend, like: LoadedModel | None, trust_code: bool) -> Any:
     """The config that our writers put inside the file, or else the one beside it."""
     properties = backend.session.get_modelmeta()
     if properties.producer_name == "compression-recipes":

@@ -28,7 +28,7 @@ def bars(axes: Any, values: Mapping[str, float], label: str, form: str = "{:.1f}
 
 
 def report_figure(report: Report) -> Figure:
-    """Latency, size, and the change in the main metric with its interval."""
+    """Latency, size, and the change in the main metric with its confidence interval."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 1.1 + 0.4 * len(report.rows)), layout="constrained", facecolor="white")
@@ -44,7 +44,7 @@ def report_figure(report: Report) -> Figure:
     if report.max_drop is not None:
         quality.axvline(-100 * report.max_drop, color="#d62728", linestyle="--", linewidth=1)
         quality.set_title("dashed: max_drop", color="#d62728", fontsize="medium")
-    quality.set_xlabel(f"change in {report.metric}, points (95% interval)")
+    quality.set_xlabel(f"change in {report.metric}, points (95% CI)")
     quality.spines[["top", "right"]].set_visible(False)
     return figure
 

@@ -11,10 +11,11 @@ import datasets
 import numpy as np
 import torch
 
-from recipes import machine, progress, storage
+from recipes import progress, storage
 from recipes.data import sample_rows
 from recipes.measure.backends import Backend, OnnxBackend, TorchBackend
-from recipes.models import Checkpoint, for_inference, head_of
+from recipes.measure.loading import LoadedModel
+from recipes.models import Checkpoint, for_inference
 from recipes.tasks import Task, WindowedTask, find_task
 
 BULK_BATCH = 32  # rows a call where only throughput matters
@@ -23,6 +24,8 @@ _ATTENTION_CELLS = 8 * 512**2  # rows times length squared, which a batch's memo
 
 @dataclass(frozen=True)
 class Predictor:
+    """Tokenize, run and decode. ``of`` makes one for a model, and ``using`` swaps in a variant of that model."""
+
     backend: Backend
     tokenizer: Any
     task: Task
@@ -32,7 +35,7 @@ class Predictor:
     @classmethod
     def of(
         cls,
-        checkpoint: Checkpoint,
+        checkpoint: Checkpoint | LoadedModel,
         rows: datasets.Dataset,
         *,
         max_length: int | None = None,
@@ -41,11 +44,10 @@ class Predictor:
         metrics: Sequence[str] = (),
         task: str | None = None,
     ) -> Predictor:
-        """The checkpoint in PyTorch, with the task that it and these rows make."""
-        model, tokenizer = checkpoint.model, checkpoint.tokenizer
-        found = find_task(model.config, rows, label_names=label_names, metrics=metrics, head=head_of(model), task=task)
-        backend = TorchBackend(model, tokenizer, threads or machine.usable_cores(), checkpoint.size)
-        return cls(backend, tokenizer, found, found.token_limit(model.config, tokenizer, max_length))
+        """A predictor for the task that this model and these rows make. A ``LoadedModel`` has its threads already."""
+        model = checkpoint if isinstance(checkpoint, LoadedModel) else LoadedModel.of(checkpoint, threads)
+        found = find_task(model.config, rows, label_names=label_names, metrics=metrics, head=model.head, task=task)
+        return cls(model.backend, model.tokenizer, found, found.token_limit(model.config, model.tokenizer, max_length))
 
     def using(self, model: torch.nn.Module | str | os.PathLike[str] | Backend, **changes: Any) -> Predictor:
         """The same text handling in front of another variant: a PyTorch model, an ONNX or HDF5 file, or a back end."""
@@ -92,8 +94,8 @@ class Predictor:
 
         Where batches can't change the result, the rows are batched in whichever way is fastest.
         """
-        free, texts = not self.backend.batch_sensitive, self.task.texts(rows)
-        batches = self.batches(texts, BULK_BATCH if free else batch_size, by_length=free)
+        independent, texts = not self.backend.batch_sensitive, self.task.texts(rows)
+        batches = self.batches(texts, BULK_BATCH if independent else batch_size, by_length=independent)
         outputs = []
         with progress.bar(what, len(texts)) as bar:
             for indices in batches:

@@ -1,8 +1,16 @@
-"""How much a variant lost, and how sure that is: a non-inferiority test with ``max_drop`` as its margin."""
+"""Did a variant lose more than ``max_drop``? A non-inferiority test, with ``max_drop`` as its margin.
+
+1. A paired bootstrap (Efron, 1979) gives a 95% confidence interval for the change in the main metric.
+2. A bootstrap can draw only the rows that it has, so each end of the interval allows for one more row that changed.
+3. The verdict compares the change and its interval with ``max_drop``. The drop is *shown* to be within ``max_drop``
+   only if the whole interval is.
+"""
 
 from __future__ import annotations
 
 import math
+import warnings
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -10,41 +18,53 @@ import numpy as np
 from scipy import stats
 
 from recipes.errors import InputError
-from recipes.measure.sensitivity import cost_of_a_row
+from recipes.measure.report import Row
 from recipes.progress import waiting
-from recipes.tasks import Task
+from recipes.tasks import ClassTask, Regression, Task, TokenClassification
+from recipes.tasks.entities import OUTSIDE
 
 RESAMPLES = 1000
-UNSEEN_ROWS = 3  # the rule of three: if no row of n goes wrong, the rate may still be 3 / n
+RULE_OF_THREE = 3  # if no row of n goes wrong, the true rate may still be 3 / n at 95% confidence
+_USUAL_DROP = 0.01  # no number of rows rules out every drop, so max_drop=0 asks for as many rows as this does
 _ROUNDING = 1e-9  # 2 rows of 200 is a drop of exactly 0.01, whatever the floats say
+_ROWS_IN_MEMORY = 1_000_000  # the most row numbers that are drawn at once
+_RAREST_CLASSES = 4  # how many classes are tried in the search for the costliest mistake
 
 
-@waiting("Resampling")
+@waiting("Bootstrapping")
 def bootstrap(task: Task, outputs: np.ndarray, original: np.ndarray, labels: Any) -> np.ndarray:
-    """The change in the main metric on each resample of the rows (Efron, 1979).
+    """The change in the main metric on each resample of the rows, without those on which the metric is undefined.
 
-    Both models are scored on the same resampled rows. Rows that both get right or both get wrong then cancel, which
-    makes the change far steadier than either score.
+    What is resampled is row numbers, and both models are scored on the same ones. Rows that both get right or both get
+    wrong then cancel, which makes the change far steadier than either score.
     """
     predictions = task.compared(outputs, labels)[1]
     if np.array_equal(predictions, task.compared(original, labels)[1]):
         return np.zeros(RESAMPLES)
-    after, before = task.scorer(outputs, labels), task.scorer(original, labels)
-    rng, changes = np.random.default_rng(0), []
-    for _ in range(RESAMPLES):
-        rows = rng.integers(len(predictions), size=len(predictions))
-        changes.append(after(rows) - before(rows))
-    return np.array([change for change in changes if not np.isnan(change)] or [-1.0, 1.0])
+    after, before, rows = task.scorer(outputs, labels), task.scorer(original, labels), np.arange(len(predictions))
+    if len(rows) == 1:  # which SciPy refuses
+        changes = np.full(RESAMPLES, after(rows) - before(rows))
+    else:
+        with warnings.catch_warnings(action="ignore", category=stats.DegenerateDataWarning):  # about NaN
+            changes = stats.bootstrap(
+                (rows,),
+                lambda drawn: after(drawn) - before(drawn),
+                n_resamples=RESAMPLES,
+                batch=max(1, _ROWS_IN_MEMORY // len(rows)),
+                method="percentile",
+                random_state=np.random.default_rng(0),
+            ).bootstrap_distribution
+    return np.array([-1.0, 1.0]) if np.isnan(changes).all() else changes[~np.isnan(changes)]
 
 
 def paired_interval(
     task: Task, outputs: np.ndarray, original: np.ndarray, labels: Any, copies: float = 1
 ) -> tuple[float, float]:
-    """A 95% confidence interval for the change in the main metric.
+    """A 95% percentile confidence interval for the change in the main metric.
 
-    A bootstrap draws only rows that it was given, so it is too sure when few of them differ, and certain when none
-    does. As in the Clopper-Pearson interval, the lower end therefore allows for one more row that is lost, and the
-    upper end for one more that is gained. Like any row, that one is drawn a Poisson number of times, with mean 1.
+    A bootstrap is too sure when few rows differ, and certain when none does. As in the Clopper-Pearson interval, the
+    lower end therefore allows for one more row that is lost, and the upper end for one more that is gained. Like any
+    row, that one is drawn a Poisson number of times, with mean 1.
 
     If each row occurs ``copies`` times, the interval is as wide as it would be without the copies.
     """
@@ -56,29 +76,100 @@ def paired_interval(
     return float(max(low, min(-1, changes.min()))), float(min(high, max(1, changes.max())))
 
 
+def cost_of_a_row(task: Task, original: np.ndarray, labels: Any) -> float:
+    """What the main metric loses if one row that the original gets right goes wrong; 0 if it would lose nothing."""
+    references, predictions = task.compared(original, labels)
+    if isinstance(task, ClassTask) and task.metrics[0] != "accuracy":
+        return _costliest_mistake(task, references, predictions)
+    if isinstance(task, Regression) and task.own_metric is not None:  # on a scale of its own, such as a squared error
+        guesses = np.random.default_rng(0).permutation(predictions)
+        loss = task.main_metric(references, predictions) - task.main_metric(references, guesses)
+        return float(loss / len(predictions)) if loss > 0 else 0.0
+    count = len(predictions)
+    if isinstance(task, TokenClassification):  # a row with no entity has none to lose
+        count = sum(set(tags) != {OUTSIDE} for tags in references)
+    return 1 / count if count else 0.0
+
+
+def _costliest_mistake(task: ClassTask, references: np.ndarray, predictions: np.ndarray) -> float:
+    """The most that the metric loses if one right prediction misses a class, or gives that class wrongly."""
+    right, found = task.marks(references), task.marks(predictions)
+    order = np.argsort(right.sum(axis=0), kind="stable")
+    classes = [each for each in order if (right[:, each] & found[:, each]).any()]
+    # The user's metric may be about any class. The others give most weight to the rows of the rarest.
+    classes = classes if task.own_metric else classes[:_RAREST_CLASSES]
+    before, costs = task.main_metric(references, predictions), [0.0]
+    correct = (right == found).all(axis=1)
+    for each in classes:
+        other = order[-2] if each == order[-1] and len(order) > 1 else order[-1]
+        for rows, wrong in ((right[:, each] & found[:, each], other), (correct & ~right[:, each], each)):
+            for row in np.flatnonzero(rows)[:1]:
+                changed = predictions.copy()
+                changed[row] = wrong if changed.ndim == 1 else changed[row] ^ (np.arange(len(order)) == each)
+                costs.append(before - task.main_metric(references, changed))
+    cost = float(np.nanmax(costs))
+    return cost if task.own_metric or not cost else max(cost, 1 / len(references))
+
+
 def within(change: float, max_drop: float) -> bool:
     return change >= -max_drop - _ROUNDING
 
 
-def verdict(change: float, interval: tuple[float, float], max_drop: float, can_tell: bool = True) -> str:
-    """``met`` if the drop is within ``max_drop`` on rows that ``can_tell``, ``missed`` if its whole interval is not."""
+def verdict(change: float, interval: tuple[float, float], max_drop: float, enough_rows: bool = True) -> str:
+    """``met`` if the drop is within ``max_drop`` on enough rows, and ``missed`` if none of its interval is."""
     if within(change, max_drop):
-        return "met" if can_tell else "unclear"
+        return "met" if enough_rows else "unclear"
     return "unclear" if within(interval[1], max_drop) else "missed"
 
 
-def rows_to_settle(rows: int, change: float, interval: tuple[float, float], max_drop: float, cost: float) -> int | None:
+@dataclass(frozen=True)
+class Decision:
+    """What the test adds to a ``Report``, in the fields of the same names."""
+
+    verdict: str | None = None
+    shown: bool | None = None
+    rows_needed: int | None = None
+    notes: tuple[str, ...] = ()
+
+
+def decide(
+    task: Task, first: Row, last: Row, original: np.ndarray, labels: Any, max_drop: float, copies: float = 1
+) -> Decision:
+    """Test ``last`` against ``first``, whose score is that of the outputs ``original`` against ``labels``."""
+    assert last.change is not None and last.interval is not None
+    metric, cost = task.metrics[0], copies * cost_of_a_row(task, original, labels)
+    score = first.metrics[metric]
+    if not cost or (task.own_metric is None and score <= max_drop):
+        note = (
+            f"These rows could not have shown a drop of {max_drop:g} in {metric}, which is {score:.3g} for "
+            f"{first.variant}. Pass rows that have what the metric counts and that the model gets right, or a smaller "
+            "max_drop."
+        )
+        return Decision(verdict(last.change, last.interval, max_drop, enough_rows=False), False, None, (note,))
+    if within(last.interval[0], max_drop) and within(last.change, max_drop):
+        return Decision("met", True)
+    enough = within(-RULE_OF_THREE * cost, max_drop or _USUAL_DROP)
+    found = verdict(last.change, last.interval, max_drop, enough_rows=enough)
+    if found == "missed":
+        return Decision(found, False)
+    needed = _rows_needed(len(original), last.change, last.interval, max_drop, cost)
+    few_count = not enough and cost * len(original) > 1.5 * copies
+    note = f"One row can move {metric} by {100 * cost:.2g} points, since few rows have what it counts. Add such rows."
+    return Decision(found, False, needed, (note,) if few_count else ())
+
+
+def _rows_needed(rows: int, change: float, interval: tuple[float, float], max_drop: float, cost: float) -> int | None:
     """About how many rows would put the whole interval on one side of ``max_drop``, if the change stayed as it is.
 
-    The square of the interval's reach has two parts. That of the rows which differ falls with the number of rows,
-    and that of the rule of three with the square of it.
+    With t times the rows, the interval's squared half-width is ``seen / t + (unseen / t)**2``. The first part is from
+    the rows that differ, and the second from the rule of three. This solves for the t at which that is ``margin**2``.
     """
     margin = abs(change + max_drop)
     if margin <= _ROUNDING:
         return None
-    reach = change - interval[0] if within(change, max_drop) else interval[1] - change
-    unseen = UNSEEN_ROWS * cost
-    seen = max(0.0, reach**2 - unseen**2)
+    half_width = change - interval[0] if within(change, max_drop) else interval[1] - change
+    unseen = RULE_OF_THREE * cost
+    seen = max(0.0, half_width**2 - unseen**2)
     times = (seen + math.hypot(seen, 2 * margin * unseen)) / (2 * margin**2)
     needed = max(rows + 1, math.ceil(rows * times - 1e-6))
     step = 10 ** max(0, len(str(needed)) - 2)  # it is an estimate, so two digits are enough

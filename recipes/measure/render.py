@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
@@ -18,11 +18,6 @@ if TYPE_CHECKING:
 _WRITERS = {
     "direct": "Graph: written directly from the weights, with attention, GELU and LayerNorm fused.",
     "torch.onnx.export": "Graph: traced by torch.onnx.export, the fallback, so attention is not fused.",
-}
-_ADVICE = {
-    "met": "",
-    "unclear": " These rows can't tell whether the limit holds.",
-    "missed": " Try batch_invariant, tuning rows more like the held-out ones, or a larger max_drop.",
 }
 
 
@@ -42,20 +37,22 @@ def html(report: Report) -> str:
 
 
 def verdict_line(report: Report) -> str:
-    row, advice = report.rows[-1], _ADVICE[str(report.verdict)]
-    if report.verdict == "missed" and report.finite is False:
-        advice = " Its outputs are not all finite."
-    elif report.verdict == "missed" and report.goal is None:
-        advice = ""
+    row, detail = report.rows[-1], ""
+    if report.verdict == "unclear":
+        detail = " These rows can't tell whether the limit holds."
+    elif report.verdict == "missed" and report.finite is False:
+        detail = " Its outputs are not all finite."
     elif report.verdict == "missed" and report.goal == "size":
-        advice = " Try a larger max_mb, or more minutes."
+        detail = " Try a larger max_mb, or more minutes."
+    elif report.verdict == "missed" and report.goal is not None:
+        detail = " Try batch_invariant, tuning rows more like the held-out ones, or a larger max_drop."
     return (
         f"Verdict: {report.verdict}. The change in {report.metric} is {_change(row)} points, "
-        f"and max_drop allows a loss of {(report.max_drop or 0) * 100:g}.{advice}"
+        f"and max_drop allows a loss of {(report.max_drop or 0) * 100:g}.{detail}"
     )
 
 
-def shown_line(report: Report) -> str:
+def _shown_line(report: Report) -> str:
     claim = "shown to be within max_drop at 95% confidence"
     if report.shown:
         return f"The drop is {claim}."
@@ -79,7 +76,7 @@ def _table(report: Report, style: str, gap: str = " ") -> str:
         return "" if value is None else format(value, form)
 
     metrics = list(report.rows[0].metrics)
-    headers = ["variant", *metrics, f"change, points{gap}(95% interval)", "agreement", "MB"]
+    headers = ["variant", *metrics, f"change, points{gap}(95% CI)", "agreement", "MB"]
     headers += [f"median{gap}ms", f"p95{gap}ms", "rows/s"]
     cells = [
         [
@@ -109,7 +106,7 @@ def _lines_below(report: Report) -> list[str]:
     if report.verdict:
         lines.append(verdict_line(report))
         if report.shown is not None:
-            lines.append(shown_line(report))
+            lines.append(_shown_line(report))
         if report.goal == "size":
             lines.append(
                 f"The file is {first.bytes / last.bytes:.1f}x smaller than the {first.variant}. It computes in float; "
@@ -122,20 +119,12 @@ def _lines_below(report: Report) -> list[str]:
             )
     if report.writer:
         lines.append(_WRITERS[report.writer])
-    for one in report.candidates:
-        if one["chosen"] and one.get("share", 1) < 1:
-            lines.append(f"Pruned to {one['share']:.0%} of the weights in its layers, and then rounded.")
-        elif one["chosen"] and "speed" in one:
-            heads, units = ("/".join(map(str, one[sizes])) for sizes in ("heads", "units"))
-            lines.append(
-                f"Pruned to width {one['width']}, with heads {heads} and feed-forward units {units} by layer: "
-                f"{one['speed']:.1f}x the speed of int8 alone."
-            )
+    lines += [_candidate_line(one) for one in report.candidates if one["chosen"]]
     if report.float_layers:
-        lines.append(f"Kept in float to stay within max_drop: {', '.join(report.float_layers)}.")
+        lines.append(f"Kept in float (mixed precision) to stay within max_drop: {', '.join(report.float_layers)}.")
     return [
         *lines,
-        *_findings(report),
+        *_error_analysis_lines(report),
         *report.notes,
         f"Times are from text to outputs: ms for a batch of {report.batch_size}, and rows/s in batches of up to "
         f"{report.throughput_batch_size} sorted by length.",
@@ -143,28 +132,40 @@ def _lines_below(report: Report) -> list[str]:
     ]
 
 
-def _findings(report: Report) -> Iterator[str]:
+def _candidate_line(one: dict[str, Any]) -> str:
+    """The model that the search chose. docs/report.md explains the keys."""
+    if one.get("speed") is not None:
+        heads, neurons = ("/".join(map(str, one[key])) for key in ("heads", "units"))
+        return (
+            f"Pruned to hidden size {one['width']}, with heads {heads} and feed-forward neurons {neurons} by layer: "
+            f"{one['speed']:.1f}x the speed of int8 alone. The estimated drop was {one['strain']:.0%} of max_drop."
+        )
+    pruned = f"Pruned to {one['share']:.0%} of the weights in its layers. " if one["share"] < 1 else ""
+    return f"{pruned}Quantized with a step size of about {one['coarseness']:.2g} standard deviations of the weights."
+
+
+def _error_analysis_lines(report: Report) -> Iterator[str]:
     if report.worst_classes:
         form = "{class} {f1_before:.3f} to {f1_after:.3f} (n={count:,})"
         yield f"Classes that lost most F1: {'; '.join(form.format_map(one) for one in report.worst_classes)}."
     if shift := report.probability_shift:
         yield f"A row's probabilities moved by {shift['mean']:.4f} on average, and by {shift['largest']:.4f} at most."
-    if sure := report.threshold:
-        sides = [sure[side] for side in ("before", "after")[: len(report.rows)]]
+    if threshold := report.threshold:
+        sides = [threshold[side] for side in ("before", "after")[: len(report.rows)]]
         coverage, precision = (
             " and then ".join("undefined" if side[key] is None else f"{side[key]:.1%}" for side in sides)
             for key in ("coverage", "precision")
         )
-        yield f"At a probability of {sure['value']:g} or more, coverage is {coverage}; precision is {precision}."
+        yield f"At a probability of {threshold['value']:g} or more, coverage is {coverage}; precision is {precision}."
     if found := report.retrieval:
         scores = (
             f"ndcg@10 is {found['old_index']:.4f} with the old document vectors and {found['new_index']:.4f} with new"
         )
-        advice = "Re-index" if report.reindex else "No need to re-index"
+        action = "Re-index" if report.reindex else "No need to re-index"
         if not report.reindex and report.verdict in ("unclear", "missed"):
-            advice = "To re-index would not help"
+            action = "To re-index would not help"
         yield f"Top-10 overlap with the original's results, shown as agreement, is {found['top10_overlap']:.1%}."
-        yield f"{advice}: {scores} ones."
+        yield f"{action}: {scores} ones."
     if report.changed == ():
         yield "No prediction changed."
     for change in report.changed or ():

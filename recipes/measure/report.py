@@ -22,13 +22,13 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Row:
-    """One variant. Metrics are on a 0-1 scale. The original has no change, interval or agreement."""
+    """One variant. Metrics are on a 0-1 scale. The original has no change, confidence interval or agreement."""
 
     variant: str
     metrics: dict[str, float]
     bytes: int
     change: float | None = None  # in the main metric, from the original; negative is a loss
-    interval: tuple[float, float] | None = None  # paired, 95%
+    interval: tuple[float, float] | None = None  # the 95% confidence interval of that change
     agreement: float | None = None
     latency_ms: float | None = None  # median, for one call from text to outputs
     latency_p95_ms: float | None = None
@@ -67,7 +67,7 @@ class Report:
     candidates: tuple[dict[str, Any], ...] = ()  # the models that the goal speed or size tried, in order
     shown: bool | None = None  # whether the last row's whole confidence interval is within max_drop
     rows_needed: int | None = None  # if not, about how many held-out rows would settle it
-    finite: bool | None = None  # whether all of the last row's outputs are
+    finite: bool | None = None  # whether all of the last row's outputs are finite
 
     def __getitem__(self, variant: str) -> Row:
         if variant not in self:

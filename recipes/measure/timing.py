@@ -1,4 +1,4 @@
-"""Time several contestants fairly on a machine whose speed drifts."""
+"""Latency benchmarks that interleave the models, so that they are fair on a machine whose speed drifts."""
 
 from __future__ import annotations
 

@@ -38,14 +38,18 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """``outputs`` below has one row for each row of data: the model's logits, unless the task says otherwise."""
+    """How to encode rows, decode a model's outputs and score them.
+
+    ``outputs`` below has one row for each row of data: the model's logits, unless the task says otherwise.
+    ``original`` is the outputs of the model before it was compressed.
+    """
 
     name: ClassVar[str] = ""  # as ``task=`` takes it
     kind: ClassVar[str] = "a model"  # what messages call a model of this task
     logits: ClassVar[tuple[str, ...]] = ("logits",)  # the outputs of the model that the task reads
-    usual_length: ClassVar[int | None] = None  # tokens in one input, for a task that doesn't take all it can get
+    usual_length: ClassVar[int | None] = None  # tokens in one input, if that is less than the model's limit
     by_query: ClassVar[bool] = False  # whether rows with the same text belong together
-    tuning_rows: ClassVar[int] = 512  # enough to steer by
+    tuning_rows: ClassVar[int] = 512  # how many rows a search estimates the drop on
     discrete: ClassVar[bool] = False  # whether an answer is right or wrong, so that a change may be a gain
     margin: ClassVar[float] = 1  # the share of a drop against labels that ``distance`` may take
     leeway: ClassVar[float] = 1  # how many times the allowed ``distance`` may be harmless, if labels show that it is
@@ -141,21 +145,22 @@ class Task(ABC):
         return {self.metrics[0]: own} | self._scores(self.metrics[1:], outputs, labels)
 
     def scorer(self, outputs: np.ndarray, labels: Any) -> Callable[[np.ndarray], float]:
-        """A function from row numbers to the main metric on those rows, quick enough for a bootstrap; or to NaN."""
+        """A function from row numbers to the main metric on those rows, or NaN. It is quick enough for a bootstrap."""
         if self.own_metric is None:
             return self._scorer(outputs, labels)
-        references, predictions = self.compared(outputs, labels)
+        return Task._scorer(self, outputs, labels)  # the tasks' shortcuts are only for their own metrics
 
-        def on(rows: np.ndarray) -> float:
-            try:
-                return self._own_score(references[rows], predictions[rows])
-            except InputError:  # a draw may lack the class that it is about
-                return math.nan
-
-        return on
+    def main_metric(self, references: np.ndarray, predictions: np.ndarray) -> float:
+        """The user's metric, or one from ``metrics.py``, of what ``compared`` gives. NaN if the user's fails."""
+        if self.own_metric is None:
+            return metric_value(self.metrics[0], predictions, np.asarray(references))
+        try:
+            return self._own_score(references, predictions)
+        except InputError:  # a resample may lack the class that it is about
+            return math.nan
 
     def distance(self, outputs: np.ndarray, original: np.ndarray) -> float:
-        """The loss in the main metric if the original were always right. Searches steer by it; it needs no labels."""
+        """The drop in the main metric if the original were always right: an estimate that needs no labels."""
         if self._broken(outputs):
             return 1.0
         reference = self.reference(None, original)
@@ -168,7 +173,7 @@ class Task(ABC):
     # What a report can say beyond the scores
 
     def doubt(self, rows: datasets.Dataset, outputs: np.ndarray, name: str) -> str | None:
-        """A note if the model of this ``name`` scores near chance on these labelled rows."""
+        """A warning if the model of this ``name`` scores near chance on these labelled rows."""
         metric = self.metrics[self.own_metric is not None]
         value = self._scores([metric], outputs, self.reference(self.labels(rows), outputs))[metric]
         if value >= NEAR_CHANCE:
@@ -181,17 +186,21 @@ class Task(ABC):
 
     def changes(self, rows: datasets.Dataset, outputs: np.ndarray, original: np.ndarray) -> list[Change]:
         """The rows whose prediction changed, with the largest changes first if they have a size."""
-        pairs = zip(self._shown(rows, original), self._shown(rows, outputs), strict=True)
+        pairs = zip(self._prediction_texts(rows, original), self._prediction_texts(rows, outputs), strict=True)
         return [(row, before, after) for row, (before, after) in enumerate(pairs) if before != after]
 
-    # The workings
-
-    def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: Any) -> dict[str, float]:
-        return {name: metric_value(name, self.decode(outputs), np.asarray(labels)) for name in names}
+    # Helpers, which a task may override
 
     def _scorer(self, outputs: np.ndarray, labels: Any) -> Callable[[np.ndarray], float]:
+        """A task with metrics of its own overrides this, and does the work for each row once and not once a call."""
         references, predictions = self.compared(outputs, labels)
-        return lambda rows: metric_value(self.metrics[0], predictions[rows], references[rows])
+        return lambda rows: self.main_metric(references[rows], predictions[rows])
+
+    def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: Any) -> dict[str, float]:
+        """Named metrics on all the rows."""
+        every_row: Any = slice(None)
+        tasks = {name: replace(self, metrics=(name,), own_metric=None) for name in names}
+        return {name: task._scorer(outputs, labels)(every_row) for name, task in tasks.items()}
 
     def _own_score(self, references: np.ndarray, predictions: np.ndarray) -> float:
         assert self.own_metric is not None
@@ -206,9 +215,10 @@ class Task(ABC):
         return value
 
     def _broken(self, outputs: np.ndarray) -> bool:
+        """Whether the model gave NaN or infinity."""
         return not np.isfinite(outputs).all()
 
-    def _shown(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
+    def _prediction_texts(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
         return list(map(str, self.decode(outputs)))
 
 

@@ -30,7 +30,7 @@ class ClassTask(Task):
 
     @abstractmethod
     def marks(self, labels: np.ndarray) -> np.ndarray:
-        """Labels or predictions as (rows, classes) of true and false."""
+        """Labels or predictions as an indicator matrix: (rows, classes) of true and false."""
 
     def aligned(self, outputs: np.ndarray, source: Task) -> np.ndarray:
         outputs = super().aligned(outputs, source)
@@ -49,10 +49,8 @@ class ClassTask(Task):
         right, found = self.marks(reference), self.marks(self.decode(outputs))
         f1 = 2 * (right & found).sum(axis=0) / np.maximum(1, right.sum(axis=0) + found.sum(axis=0))
         scores: dict[str, tuple[float, int]] = {}
-        for i, (name, score, count) in enumerate(
-            zip(self.classes, f1.tolist(), right.sum(axis=0).tolist(), strict=True)
-        ):
-            scores[f"{name} ({self.columns[i]})" if name in scores else name] = score, count  # names may repeat
+        for name, column, score, count in zip(self.classes, self.columns, f1, right.sum(axis=0), strict=True):
+            scores[f"{name} ({column})" if name in scores else name] = float(score), int(count)  # names may repeat
         return scores
 
     def at_threshold(self, outputs: np.ndarray, reference: np.ndarray) -> dict[str, float | None]:
@@ -62,33 +60,38 @@ class ClassTask(Task):
         return {"coverage": float(sure.any(axis=1).mean()), "precision": precision}
 
     def doubt(self, rows: datasets.Dataset, outputs: np.ndarray, name: str) -> str | None:
-        """Near chance, or far better with its classes in another order, which a bipartite matching finds."""
+        """A warning if the model scores near chance, or far better with its classes in another order.
+
+        The best order is a maximum-weight matching on the confusion matrix, which is sparse since it may be huge.
+        """
         right, found = self.marks(self.labels(rows)), self.marks(self.decode(outputs))
         count = len(self.classes)
-        together = csr_array(found[:, np.argsort(self.columns)].T, dtype=float) @ csr_array(right, dtype=float)
+        confusion = csr_array(found[:, np.argsort(self.columns)].T, dtype=float) @ csr_array(right, dtype=float)
         given = csr_array((np.full(count, 1 / (2 * count)), (self.columns, range(count))))  # ties keep their order
-        columns, best = _best_matching(together + given)  # (the model's columns, classes)
+        columns, best = _best_matching(confusion + given)  # (the model's columns, classes)
         total = max(1, right.sum() + found.sum()) / 2
-        now, then = (right & found).sum() / total, together[columns, best].sum() / total
+        now, then = (right & found).sum() / total, confusion[columns, best].sum() / total
         note = self._near_chance(right, found, name)
         if then < max(0.5, now + 0.15) or right.sum() < 3 * right.any(axis=0).sum():  # a few rows fit any order
             return note and f"{note} Check that it is trained for this data, and the order of its classes: label_names."
-        names = [self._as_in(rows, i) for i in best]
+        names = [self._name_in_data(rows, i) for i in best]
         return (
             f"{note or f'{name} is often wrong.'} Its classes seem to be in another order: with label_names={names} "
             f"it would get {then:.0%} right, and not {now:.0%}."
         )
 
     def _near_chance(self, right: np.ndarray, found: np.ndarray, name: str) -> str | None:
-        hits, lucky = (right & found).sum(), right.mean(axis=0) @ found.sum(axis=0)
+        hits, by_chance = (right & found).sum(), right.mean(axis=0) @ found.sum(axis=0)
         most = (right.sum() + found.sum()) / 2
-        return f"{name} scores near chance." if lucky < most and hits - lucky < 0.1 * (most - lucky) else None
+        return (
+            f"{name} scores near chance." if by_chance < most and hits - by_chance < 0.1 * (most - by_chance) else None
+        )
 
-    def _as_in(self, rows: datasets.Dataset, index: int) -> str:
+    def _name_in_data(self, rows: datasets.Dataset, index: int) -> str:
         """What the data calls a class."""
         return self.classes[index]
 
-    def _shown(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
+    def _prediction_texts(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
         return [", ".join(np.compress(row, self.classes)) or "none" for row in self.marks(self.decode(outputs))]
 
 

@@ -88,7 +88,7 @@ class Classification(ClassTask):
             return f"{name} is near chance: no better than always guessing the commonest class ({commonest:.1%})."
         return super()._near_chance(right, found, name)
 
-    def _as_in(self, rows: datasets.Dataset, index: int) -> str:
+    def _name_in_data(self, rows: datasets.Dataset, index: int) -> str:
         label = rows.features["label"]
         named = isinstance(label, datasets.ClassLabel) or "string" in label.dtype
         return self.classes[index] if named else str(self.numbers[index] if self.numbers else index)

@@ -1,4 +1,4 @@
-"""One vector for a text, judged by what it retrieves.
+"""One vector for a text, scored by what it retrieves.
 
 An embedder's documents are usually in an index already. So a variant's queries search the *original's* vectors of
 them. The documents are the second texts; rows that have none search each other.
@@ -22,17 +22,7 @@ from recipes.data.squad import has_answers
 from recipes.errors import InputError
 from recipes.models.embedder import OUTPUT, EmbedderSettings
 from recipes.tasks.base import Change, Task, checked_metrics
-from recipes.tasks.metrics import metric_value
-from recipes.tasks.relevance import (
-    RANKING,
-    RankingTask,
-    as_gains,
-    mean,
-    pair_gains,
-    ranked_gains,
-    require_relevant,
-    top,
-)
+from recipes.tasks.ranking import RANKING, RankingTask, as_gains, mean, pair_gains, ranked_gains, require_relevant, top
 
 MOST_ROWS = 20_000  # every query meets every document, so the work grows with the square
 _CHUNK = 512
@@ -45,8 +35,8 @@ _SIMILARITIES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
 
 
 @dataclass(frozen=True)
-class Judged:
-    """The outputs whose documents are searched, and each row's label: a gain for a pair, and a class for one text."""
+class Qrels:
+    """Relevance judgements: the outputs whose documents are searched, and each row's gain, or a single text's class."""
 
     original: np.ndarray
     labels: np.ndarray | None
@@ -118,10 +108,10 @@ class Embedding(RankingTask):
             return pair_gains(rows)
         return pd.factorize(pd.Series(rows.select_columns("label")[:]["label"]).astype(str))[0]
 
-    def reference(self, labels: Any, original: np.ndarray) -> Judged:
-        return Judged(original, labels)
+    def reference(self, labels: Any, original: np.ndarray) -> Qrels:
+        return Qrels(original, labels)
 
-    def compared(self, outputs: np.ndarray, reference: Judged) -> tuple[np.ndarray, np.ndarray]:
+    def compared(self, outputs: np.ndarray, reference: Qrels) -> tuple[np.ndarray, np.ndarray]:
         if self.metrics[0] == "spearmanr":
             return self._similarities(outputs, reference)
         return self._gains(outputs, reference)
@@ -131,7 +121,7 @@ class Embedding(RankingTask):
         after, before = self._rankings(outputs, original), self._rankings(original, original)
         return float((after[:, :, None] == before[:, None, :]).any(axis=2).mean()) if before.size else 1.0
 
-    def searched(self, queries: np.ndarray, index: np.ndarray, reference: Judged) -> float:
+    def searched(self, queries: np.ndarray, index: np.ndarray, reference: Qrels) -> float:
         """nDCG@10 with the queries of some outputs and the documents of others."""
         return mean(RANKING["ndcg@10"](*self._gains(queries, reference, index)))
 
@@ -155,16 +145,7 @@ class Embedding(RankingTask):
     def doubt(self, rows: datasets.Dataset, outputs: np.ndarray, name: str) -> str | None:
         return super().doubt(rows, outputs, name) if self.pairs else None
 
-    def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: Judged) -> dict[str, float]:
-        gains, scores = self._gains(outputs, labels), {}
-        for name in names:
-            if name in RANKING:
-                scores[name] = mean(RANKING[name](*gains))
-            else:
-                scores[name] = metric_value(name, *self._similarities(outputs, labels))
-        return scores
-
-    def _scorer(self, outputs: np.ndarray, labels: Judged) -> Callable[[np.ndarray], float]:
+    def _scorer(self, outputs: np.ndarray, labels: Qrels) -> Callable[[np.ndarray], float]:
         return (RankingTask if self.metrics[0] in RANKING else Task)._scorer(self, outputs, labels)
 
     def _broken(self, outputs: np.ndarray) -> bool:
@@ -197,18 +178,18 @@ class Embedding(RankingTask):
         return np.concatenate([top(scores) for scores in self._search(outputs, index)])
 
     def _gains(
-        self, outputs: np.ndarray, judged: Judged, index: np.ndarray | None = None
+        self, outputs: np.ndarray, qrels: Qrels, index: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        searches = self._search(outputs, judged.original if index is None else index)
+        searches = self._search(outputs, qrels.original if index is None else index)
         parts = [
             ranked_gains(gains * np.isfinite(scores), top(scores))
-            for gains, scores in zip(self._relevance(judged), searches, strict=True)
+            for gains, scores in zip(self._relevance(qrels), searches, strict=True)
         ]
         return np.concatenate([best for best, _ in parts]), np.concatenate([found for _, found in parts])
 
-    def _relevance(self, judged: Judged) -> Iterator[np.ndarray]:
+    def _relevance(self, qrels: Qrels) -> Iterator[np.ndarray]:
         """Gains, in the chunks of ``_search``."""
-        original, labels = judged.original, judged.labels
+        original, labels = qrels.original, qrels.labels
         if labels is None:
             yield from map(as_gains, self._search(original, original))
             return
@@ -220,14 +201,14 @@ class Embedding(RankingTask):
             chunk = slice(start, start + _CHUNK)
             yield table[chunk].toarray() if self.pairs else 1.0 * (labels[firsts[chunk], None] == labels[firsts])
 
-    def _similarities(self, outputs: np.ndarray, judged: Judged) -> tuple[np.ndarray, np.ndarray]:
+    def _similarities(self, outputs: np.ndarray, qrels: Qrels) -> tuple[np.ndarray, np.ndarray]:
         """Each pair's label, and the similarity of its two vectors, both from this model."""
-        assert judged.labels is not None
+        assert qrels.labels is not None
         similarity, vectors = _SIMILARITIES[self.settings.similarity], np.array_split(outputs, -(-len(outputs) // 64))
         found = [
             similarity(np.nan_to_num(part["query"]), np.nan_to_num(part["document"])).diagonal() for part in vectors
         ]
-        return judged.labels, np.concatenate(found)
+        return qrels.labels, np.concatenate(found)
 
     def changes(self, rows: datasets.Dataset, outputs: np.ndarray, original: np.ndarray) -> list[Change]:
         """The queries whose best document changed."""

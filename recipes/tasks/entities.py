@@ -28,8 +28,8 @@ def split_tag(tag: str) -> tuple[str, str]:
 def standard_tags(tags: Iterable[str]) -> dict[str, str]:
     """Each tag as "B-PER" or "O". Where none is O or has a prefix, as with parts of speech, a word is an entity."""
     parts = {tag: split_tag(tag) for tag in tags}
-    alone = all(kind == tag for tag, (_, kind) in parts.items())
-    return {tag: f"{'S' if alone else place}-{kind}" if kind else OUTSIDE for tag, (place, kind) in parts.items()}
+    tags_words = all(kind == tag for tag, (_, kind) in parts.items())
+    return {tag: f"{'S' if tags_words else place}-{kind}" if kind else OUTSIDE for tag, (place, kind) in parts.items()}
 
 
 def find_entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:

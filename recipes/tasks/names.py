@@ -59,10 +59,6 @@ def numbers_in(names: Sequence[str]) -> list[int] | None:
     return numbers if len(set(numbers)) == len(names) else None
 
 
-def position(name: str, classes: Sequence[str]) -> int:
-    return positions([name], classes)[0]
-
-
 def positions(names: Iterable[str], classes: Sequence[str]) -> list[int]:
     """Each name's first place among the classes: as it is spelt, or else without its case and separators."""
     exact = {other: i for i, other in reversed(list(enumerate(classes)))}

@@ -1,12 +1,15 @@
 """Extractive question answering (Devlin et al., 2019): the span of ``text_pair`` that answers ``text``.
 
 The model reads the question beside one window of the context at a time, and gives each token a start and an end
-logit. The answer is the span with the largest sum of the two, in any window.
+logit. The answer is the span with the largest sum of the two, in any window. Answers are scored by F1 and exact
+match, as SQuAD v1.1 defines them (Rajpurkar et al., 2016).
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+import re
+import string
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -16,11 +19,12 @@ import numpy as np
 
 from recipes.data.squad import answer_texts, has_answers
 from recipes.errors import InputError, require_counts
-from recipes.tasks.answers import ANSWERS, answer_scores
 from recipes.tasks.base import checked_metrics
 from recipes.tasks.windows import WindowedTask, encode_whole, overlapping
 
 _USE_QUESTIONS = "Pass 'squad', or rows with the columns question, context and, if you have them, answers."
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLES = re.compile(r"\b(a|an|the)\b")
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class QuestionAnswering(WindowedTask):
             raise InputError("The model answers questions, so it has no classes to name. Leave label_names out.")
         if "text_pair" not in rows.features:
             raise InputError(f"The model answers questions, but the data has no contexts. {_USE_QUESTIONS}")
-        task = cls(checked_metrics(metrics or tuple(ANSWERS), ANSWERS), ())
+        task = cls(checked_metrics(metrics or tuple(METRICS), METRICS), ())
         task.labels(rows)  # so that other labels are refused now
         return task
 
@@ -146,7 +150,7 @@ class QuestionAnswering(WindowedTask):
         return np.array([(texts * most)[:most] for texts in answers])
 
     def metric_choices(self) -> Collection[str]:
-        return ANSWERS
+        return METRICS
 
     def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         return {name: float(answer_scores(name, self.decode(outputs), labels).mean()) for name in names}
@@ -179,3 +183,23 @@ def _best_answer(context: str, spans: list[tuple[int, int, float]]) -> tuple[str
     text = context[start:end].lstrip()
     start, text = end - len(text), text.rstrip()
     return text, start, start + len(text), score
+
+
+def _words(text: str) -> list[str]:
+    """In lower case, without ASCII punctuation and English articles."""
+    return _ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _f1(found: list[str], right: list[str]) -> float:
+    shared = (Counter(found) & Counter(right)).total()
+    return 2 * shared / (len(found) + len(right)) if shared else 0.0
+
+
+METRICS = {"f1": _f1, "exact_match": lambda found, right: found == right}
+
+
+def answer_scores(name: str, predictions: np.ndarray, references: np.ndarray) -> np.ndarray:
+    """Each prediction's best score against its references, which are (rows,) or (rows, answers)."""
+    metric, choices = METRICS[name], np.reshape(references, (len(references), -1)).tolist()
+    pairs = zip(map(_words, predictions), choices, strict=True)
+    return np.array([max(metric(found, _words(right)) for right in set(answers)) for found, answers in pairs], float)

@@ -55,5 +55,5 @@ class Regression(Task):
         shifts = np.abs(self.decode(outputs) - self.decode(original))
         return sorted(super().changes(rows, outputs, original), key=lambda change: -shifts[change[0]])
 
-    def _shown(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
+    def _prediction_texts(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
         return [f"{score:.4g}" for score in self.decode(outputs)]

@@ -16,10 +16,10 @@ from recipes.data.squad import has_answers
 from recipes.errors import InputError
 from recipes.tasks.base import checked_metrics
 from recipes.tasks.cross_encoder import CrossEncoding
-from recipes.tasks.relevance import RANKING, TOP, RankingTask, as_gains, pair_gains, ranked_gains, require_relevant, top
+from recipes.tasks.ranking import RANKING, TOP, RankingTask, as_gains, pair_gains, ranked_gains, require_relevant, top
 from recipes.tasks.windows import WindowedTask
 
-_MOST_PASSAGES = 5000  # that further candidates are chosen among
+_MOST_PASSAGES = 5000  # the size of the pool that hard negatives are drawn from
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Reranking(WindowedTask, RankingTask):
         notes, adds = ["Each row is one query with all of its passages."], False
         if not _grouped(rows):
             require_relevant(gains := pair_gains(rows))
-            adds = not repeats_queries(rows) or (gains is not None and gains.min() == gains.max())
+            adds = not _repeats_queries(rows) or (gains is not None and gains.min() == gains.max())
         if adds:
             notes.append(f"Queries had no wrong passages, so the {TOP - 1} most like each by TF-IDF were added.")
         return cls(checked_metrics(metrics or tuple(RANKING), RANKING), tuple(notes), CrossEncoding.of(config), adds)
@@ -59,7 +59,7 @@ class Reranking(WindowedTask, RankingTask):
         queries = {texts[i]: queries[texts[i]] for i in np.sort(rng.permutation(len(texts))[:count])}
         if self.adds_candidates:
             passages = list(dict.fromkeys(pairs["text_pair"]))
-            _add_lookalikes(queries, [passages[i] for i in rng.permutation(len(passages))[:_MOST_PASSAGES]])
+            _add_hard_negatives(queries, [passages[i] for i in rng.permutation(len(passages))[:_MOST_PASSAGES]])
         # In a shuffled order, a model that gives every passage the same score doesn't find the right one first.
         orders = [[list(known.items())[i] for i in rng.permutation(len(known))] for known in queries.values()]
         columns = {"text": list(queries), "text_pair": [[passage for passage, _ in order] for order in orders]}
@@ -69,10 +69,8 @@ class Reranking(WindowedTask, RankingTask):
 
     def encode(self, rows: Mapping[str, list[Any]], tokenizer: Any, max_length: int, **options: Any) -> Any:
         candidates = [cell if isinstance(cell, list) else [cell] for cell in rows["text_pair"]]
-        owners, queries = (
-            np.repeat(range(len(candidates)), list(map(len, candidates))),
-            self.cross.prompted(rows["text"]),
-        )
+        owners = np.repeat(range(len(candidates)), list(map(len, candidates)))
+        queries = self.cross.prompted(rows["text"])
         pairs = {"text": [queries[i] for i in owners], "text_pair": [text for cell in candidates for text in cell]}
         return {**super().encode(pairs, tokenizer, max_length, **options), "row": owners.tolist()}
 
@@ -115,27 +113,28 @@ class Reranking(WindowedTask, RankingTask):
     def doubt(self, rows: datasets.Dataset, outputs: np.ndarray, name: str) -> str | None:
         gains, rng = self.reference(self.labels(rows), outputs), np.random.default_rng(0)
         guesses = [np.where(np.isfinite(outputs), rng.random(outputs.shape), -np.inf) for _ in range(10)]
-        found, *lucky = (self._scores(["ndcg@10"], scores, gains)["ndcg@10"] for scores in (outputs, *guesses))
-        if found - np.mean(lucky) >= 0.1 * (1 - np.mean(lucky)):
+        found, *guessed = (self._scores(["ndcg@10"], scores, gains)["ndcg@10"] for scores in (outputs, *guesses))
+        chance = np.mean(guessed)
+        if found - chance >= 0.1 * (1 - chance):
             return None
         return (
-            f"{name} has ndcg@10 {found:.3f}, near chance ({np.mean(lucky):.3f}). Check that a higher label means more "
+            f"{name} has ndcg@10 {found:.3f}, near chance ({chance:.3f}). Check that a higher label means more "
             "relevant, and that text is the query."
         )
 
     def _broken(self, outputs: np.ndarray) -> bool:
         return bool(np.isnan(outputs).any() or np.isposinf(outputs).any())
 
-    def _shown(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
+    def _prediction_texts(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
         return [passages[best] for passages, best in zip(rows[:]["text_pair"], outputs.argmax(axis=1), strict=True)]
 
 
 def are_candidates(rows: datasets.Dataset) -> bool:
     """Whether the rows are queries with passages, and not just pairs to score."""
-    return "text_pair" in rows.features and (_grouped(rows) or has_answers(rows) or repeats_queries(rows))
+    return "text_pair" in rows.features and (_grouped(rows) or has_answers(rows) or _repeats_queries(rows))
 
 
-def repeats_queries(rows: datasets.Dataset) -> bool:
+def _repeats_queries(rows: datasets.Dataset) -> bool:
     return 1.5 * pd.Series(rows.select_columns("text")[:]["text"]).nunique() <= len(rows)
 
 
@@ -143,8 +142,8 @@ def _grouped(rows: datasets.Dataset) -> bool:
     return hasattr(rows.features["text_pair"], "feature")
 
 
-def _add_lookalikes(queries: dict[str, dict[str, float]], passages: list[str]) -> None:
-    """Give each query the passages that a first, cheap search would also have found."""
+def _add_hard_negatives(queries: dict[str, dict[str, float]], passages: list[str]) -> None:
+    """Give each query the wrong passages that a first-stage TF-IDF search would also have found."""
     words, texts = HashingVectorizer(alternate_sign=False, norm=None), list(queries)
     weigh = TfidfTransformer(sublinear_tf=True)
     index = weigh.fit_transform(words.transform(passages)).T.tocsr()

@@ -60,7 +60,7 @@ class TokenClassification(WindowedTask):
         task = cls(checked_metrics(metrics or tuple(_METRICS), _METRICS), (), tuple(map(standard_tags(own).get, own)))  # type: ignore[arg-type]
         if "label" not in rows.features:
             return replace(task, notes=tuple(notes))
-        theirs = _types(standard_tags({tag for row in task._given(rows) for tag in row}).values())
+        theirs = _types(standard_tags({tag for row in task._tags_in_data(rows) for tag in row}).values())
         shared = {kind: found for kind in theirs if (found := same_type(kind, _types(task.tags)))}
         if theirs and not shared:
             raise InputError(
@@ -139,7 +139,7 @@ class TokenClassification(WindowedTask):
     def labels(self, rows: datasets.Dataset) -> np.ndarray | None:
         if "label" not in rows.features:
             return None
-        given, ours = self._given(rows), {}
+        given, ours = self._tags_in_data(rows), {}
         for tag, standard in standard_tags({tag for row in given for tag in row}).items():
             place, kind = split_tag(standard)
             ours[tag] = f"{place}-{found}" if (found := same_type(kind, _types(self.tags))) else OUTSIDE
@@ -149,7 +149,7 @@ class TokenClassification(WindowedTask):
         """Lists of tags, as seqeval takes them."""
 
         def lists(strings: np.ndarray) -> np.ndarray:
-            rows = ([t if self._counts(t[2:]) else OUTSIDE for t in row.split(_GAP)] for row in strings.tolist())
+            rows = ([t if self._is_scored(t[2:]) else OUTSIDE for t in row.split(_GAP)] for row in strings.tolist())
             return np.fromiter(rows, object, len(strings))
 
         return lists(reference), lists(outputs)
@@ -163,10 +163,13 @@ class TokenClassification(WindowedTask):
 
     def by_class(self, outputs: np.ndarray, reference: Any) -> dict[str, tuple[float, int]]:
         kinds = self.scored or _types(self.tags)
-        counts = {kind: replace(self, scored=(kind,))._tally(outputs, reference).sum(axis=0).tolist() for kind in kinds}
+        counts = {
+            kind: replace(self, scored=(kind,))._entity_counts(outputs, reference).sum(axis=0).tolist()
+            for kind in kinds
+        }
         return {kind: (_METRICS["f1"](*found), found[2]) for kind, found in counts.items()}
 
-    def _given(self, rows: datasets.Dataset) -> list[list[str]]:
+    def _tags_in_data(self, rows: datasets.Dataset) -> list[list[str]]:
         """The data's tags by name. Numbers that have no names are the model's."""
         if not all(hasattr(rows.features[column], "feature") for column in ("text", "label")):
             raise InputError(
@@ -179,23 +182,19 @@ class TokenClassification(WindowedTask):
                 raise InputError(f"The data has the tag {tag!r}, but the tags are 0 to {len(names) - 1}. Use names.")
         return [[tag if isinstance(tag, str) else names[int(tag)] for tag in row] for row in given]
 
-    def _counts(self, kind: str) -> bool:
+    def _is_scored(self, kind: str) -> bool:
         return self.scored is None or kind in self.scored
 
-    def _tally(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def _entity_counts(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """(rows, 3): the entities that are right, found, and in the labels."""
         counts = []
         for pair in zip(outputs.tolist(), labels.tolist(), strict=True):
-            found, labelled = (Counter(each for each in _entities(row) if self._counts(each[0])) for row in pair)
+            found, labelled = (Counter(each for each in _entities(row) if self._is_scored(each[0])) for row in pair)
             counts.append([(found & labelled).total(), found.total(), labelled.total()])
         return np.array(counts)
 
-    def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: Any) -> dict[str, float]:
-        totals = self._tally(outputs, labels).sum(axis=0).tolist()
-        return {name: _METRICS[name](*totals) for name in names}
-
     def _scorer(self, outputs: np.ndarray, labels: Any) -> Callable[[np.ndarray], float]:
-        counts = self._tally(outputs, labels)
+        counts = self._entity_counts(outputs, labels)
         return lambda rows: _METRICS[self.metrics[0]](*counts[rows].sum(axis=0).tolist())
 
     def _broken(self, outputs: np.ndarray) -> bool:

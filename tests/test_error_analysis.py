@@ -32,7 +32,7 @@ BEFORE = [[0.9, 0.05, 0.05], [0.1, 0.85, 0.05], [0.2, 0.6, 0.2], [0.05, 0.05, 0.
 AFTER = [[0.7, 0.25, 0.05], [0.1, 0.85, 0.05], [0.05, 0.1, 0.85], [0.05, 0.05, 0.9]]
 
 
-def test_the_findings_are_those_worked_out_by_hand(tokenizer, tmp_path):
+def test_the_error_analysis_is_that_worked_out_by_hand(tokenizer, tmp_path):
     report = report_on(tokenizer, [0, 1, 1, 2], BEFORE, AFTER, threshold=0.8, show_changed=5)
     assert {one["class"]: (one["count"], one["f1_after"]) for one in report.worst_classes} == {
         NAMES[1]: (2, 2 / 3),
@@ -81,13 +81,16 @@ def test_bad_requests_are_refused_before_the_long_work(trained, tmp_path, monkey
 
 
 @pytest.mark.parametrize("as_names", [False, True])
-def test_the_suggested_order_of_classes_mends_the_score(as_names):
+def test_the_suggested_order_of_classes_restores_the_score(as_names):
     labels, outputs = np.arange(30) % 3, np.eye(3)[(np.arange(30) + 1) % 3]
     rows = recipes.load_data([{"text": "a", "label": NAMES[i] if as_names else int(i)} for i in labels])["train"]
     suggested = [(NAMES if as_names else "012")[i] for i in (2, 0, 1)]
     assert f"label_names={suggested}" in find_task(CONFIG, rows).doubt(rows, outputs, "it")
-    mended = find_task(CONFIG, rows, label_names=suggested)
-    assert mended.score(outputs, mended.labels(rows))["accuracy"] == 1 and mended.doubt(rows, outputs, "it") is None
+    reordered = find_task(CONFIG, rows, label_names=suggested)
+    assert (
+        reordered.score(outputs, reordered.labels(rows))["accuracy"] == 1
+        and reordered.doubt(rows, outputs, "it") is None
+    )
 
 
 @pytest.mark.parametrize("names", [["1", "0"], {0: "bad", 1: "good"}], ids=["reversed", "renamed"])
@@ -124,7 +127,7 @@ def test_stars_are_matched_to_the_classes_that_name_them():
     assert find_task(config, places).labels(places.select([1, 2])).tolist() == [1, 2]
 
 
-def test_doubts_and_a_fallback_are_announced_before_the_long_work(model, tokenizer, tmp_path, monkeypatch, capsys):
+def test_warnings_and_a_fallback_are_announced_before_the_long_work(model, tokenizer, tmp_path, monkeypatch, capsys):
     def stop(*_):
         raise KeyboardInterrupt
 

@@ -1,8 +1,8 @@
-"""Score rankings: nDCG (Järvelin and Kekäläinen, 2002) with linear gains, as trec_eval has it, and its relatives."""
+"""Score rankings: nDCG (Järvelin and Kekäläinen, 2002) with linear gains, as trec_eval has it, and MRR."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -34,10 +34,6 @@ class RankingTask(Task):
 
     def metric_choices(self) -> Collection[str]:
         return RANKING
-
-    def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: Any) -> dict[str, float]:
-        gains = self.compared(outputs, labels)
-        return {name: mean(RANKING[name](*gains)) for name in names}
 
     def _scorer(self, outputs: np.ndarray, labels: Any) -> Callable[[np.ndarray], float]:
         scores = RANKING[self.metrics[0]](*self.compared(outputs, labels))
@@ -87,7 +83,7 @@ def pair_gains(rows: datasets.Dataset) -> np.ndarray | None:
 
 def require_relevant(gains: np.ndarray | None) -> None:
     if gains is not None and not gains.any():
-        raise InputError("No text is relevant to another by these labels. Mend them, or pass label=False.")
+        raise InputError("No text is relevant to another by these labels. Correct them, or pass label=False.")
 
 
 def _gain(label: str) -> float:
