@@ -19,7 +19,6 @@ import filelock
 
 from recipes.errors import InputError
 
-KEPT_DAYS = 7  # how long the work of a run that was killed waits in the cache folder
 _SCRATCH = ".recipes-staging-"
 _HELD = "held"  # an empty file in a scratch folder, written once its owner has the lock there
 _CURRENT = "current"  # the files that count while a folder's are being replaced
@@ -106,16 +105,6 @@ def sole_writer(folder: Path) -> Iterator[None]:
         yield
 
 
-def expire(cache: Path) -> None:
-    """Remove the work that no run holds or has added to for ``KEPT_DAYS``. ``a.lock`` guards ``a`` and ``a-b``."""
-    for path in [*cache.glob("work/*"), *cache.glob("training/*")]:
-        ours = re.fullmatch(r"([0-9a-f]{16}|[0-9a-f]{24})(-.+|\.lock)?", path.name)
-        with suppress(OSError, NotImplementedError):  # filelock.Timeout is an OSError
-            if ours and _days_unused(path) > KEPT_DAYS:
-                with locked(path.with_name(f"{ours[1]}.lock")):
-                    shutil.rmtree(path, ignore_errors=True)
-
-
 def remove_leftovers(folder: Path) -> None:
     """Remove what a killed process was staging here. Only for a caller that knows no other is writing."""
     for scratch in folder.glob(f"{_SCRATCH}*"):
@@ -128,13 +117,13 @@ def _remove_abandoned(folder: Path) -> None:
     with suppress(OSError):
         for scratch in folder.glob(f"{_SCRATCH}*"):
             with suppress(OSError, NotImplementedError):
-                if not scratch.is_symlink() and ((scratch / _HELD).exists() or _days_unused(scratch) > 1):
+                if not scratch.is_symlink() and ((scratch / _HELD).exists() or days_unused(scratch) > 1):
                     with locked(scratch / "lock"):
                         _settle(scratch)
                     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _days_unused(path: Path) -> float:
+def days_unused(path: Path) -> float:
     return (time.time() - max(each.lstat().st_mtime for each in (path, *path.glob("*")))) / 86400
 
 

@@ -18,7 +18,8 @@ from tiny import amplify, make_model, vocabulary
 
 import recipes
 from recipes import AccuracyWarning, InputError, Report
-from recipes.goals import budget, int8, pipeline
+from recipes.goals import budget, int8
+from recipes.goals.bisection import fewest
 from recipes.measure import Predictor
 from recipes.models import load_checkpoint
 from recipes.runtime import open_session
@@ -170,11 +171,11 @@ def test_a_miss_warns_and_does_not_replace_a_result_whose_drop_was_within_max_dr
 def test_no_choice_sees_a_held_out_row(trained, sample, out, monkeypatch):
     seen = []
 
-    def spy(path, exporter, original, tuning, *args, **kwargs):
+    def spy(task, tuning, *args, real=int8.close_enough):
         seen.extend(tuning[:]["text"])
-        return int8.write_int8(path, exporter, original, tuning, *args, **kwargs)
+        return real(task, tuning, *args)
 
-    monkeypatch.setattr(pipeline, "write_int8", spy)
+    monkeypatch.setattr(int8, "close_enough", spy)
     recipes.compress(trained, "sample", eval_data=sample["train"].select(range(100)), out=out)
     assert seen == sample["train"][100:]["text"]
 
@@ -182,13 +183,13 @@ def test_no_choice_sees_a_held_out_row(trained, sample, out, monkeypatch):
 @given(st.integers(1, 80), st.data())
 def test_the_search_finds_the_least_count_in_few_trials(most, data):
     least, tried = data.draw(st.integers(1, most)), []
-    assert int8.fewest(lambda count: tried.append(count) or count >= least, most, lambda: True) == (least, True)
+    assert fewest(lambda count: tried.append(count) or count >= least, most, lambda: True) == (least, True)
     assert len(tried) <= 2 * least.bit_length()
 
 
 def test_out_of_time_the_search_settles_for_what_is_known_to_pass():
     clock = iter([True] * 4 + [False])
-    assert int8.fewest(lambda count: count >= 5, 40, lambda: next(clock)) == (8, False)
+    assert fewest(lambda count: count >= 5, 40, lambda: next(clock)) == (8, False)
 
 
 def test_too_few_minutes_are_refused_with_the_minimum(trained, out):

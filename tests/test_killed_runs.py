@@ -16,7 +16,7 @@ from tiny import make_model, snapshot
 
 from recipes import InputError, files
 from recipes.goals import output
-from recipes.goals.workspace import open_workspace
+from recipes.goals.job import open_workspace
 
 OLD = {"model.onnx": b"old", "model.onnx.data": b"old", "report.json": b"old", "notes.txt": b"mine"}
 NEW = {"model.onnx": b"new", "pruned.h5": b"new", "report.json": b"new", "notes.txt": b"mine"}

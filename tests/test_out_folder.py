@@ -16,7 +16,7 @@ from tiny import snapshot
 import recipes
 from recipes import InputError, files
 from recipes.goals import output, pipeline
-from recipes.goals.workspace import open_workspace
+from recipes.goals.job import open_workspace
 from recipes.measure import Predictor
 from recipes.runtime import graph
 

@@ -1,6 +1,7 @@
-"""The goal ``size``, from end to end on tiny models, and the rules of its search."""
+"""The goal ``size``, from end to end on tiny models, and the rules by which it chooses a file."""
 
 import errno
+import json
 import shutil
 import subprocess
 import sys
@@ -10,37 +11,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from searching import MINUTES, TASKS, chosen, output_error, says, task_case, unlike_the_sample
 from serving import served
-from test_speed import chosen, task_cases
 from tiny import make_model, snapshot
 
 import recipes
 from recipes import InputError, storage
 from recipes.cli import main
-from recipes.goals import shrinking
-from recipes.goals.judge import Judge
-from recipes.goals.trials import Trial, Trials, next_point
-from recipes.goals.workspace import open_workspace
+from recipes.goals.job import open_workspace
+from recipes.goals.search import Trial
+from recipes.goals.size_stages import QUANTIZED, best_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::recipes.errors.AccuracyWarning")
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    """A few short trials, in which nothing depends on a clock."""
-    for name, value in {"MOST_CUTS": 1, "MOST_ROUNDINGS": 3, "MOST_MEASURED": 3}.items():
-        monkeypatch.setattr(shrinking, name, value)
-    monkeypatch.setattr("recipes.training.cached_teacher.MOST_STEPS", 6)
-    monkeypatch.setattr("recipes.goals.school.MOST_SURVEYED", 2)
-    monkeypatch.setattr("recipes.measure.quality.RESAMPLES", 100)
-
-
-@pytest.fixture
-def lenient(monkeypatch):
-    """Every trial passes, and each is closer than the last."""
-    strains = iter(np.linspace(0.8 * shrinking.PRUNING_STRAIN, 0.1, 50).tolist())
-    monkeypatch.setattr(Judge, "strain", lambda *args, real=Judge.strain: (next(strains), real(*args)[1]))
-    monkeypatch.setattr(shrinking, "MOST_ROUNDINGS", 1)
+STAGES = ["pruned", "taught", "rounded", "mended"]  # as report.json names them
 
 
 @pytest.fixture
@@ -49,52 +32,62 @@ def out(tmp_path):
 
 
 def compress(model, out, data="sample", **options):
-    return recipes.compress(model, data, "size", **{"max_drop": 0.1, "out": out} | options)
+    return recipes.compress(model, data, "size", **{"max_drop": 0.02, "minutes": MINUTES, "out": out} | options)
 
 
-def says(report, words):
-    return words in " ".join(report.notes)
-
-
-def test_the_report_is_of_the_file_which_loads_alone_and_can_be_served(trained, out, cache, tokenizer, tmp_path):
+@pytest.mark.slow
+def test_the_report_is_of_the_one_file_which_loads_alone_and_can_be_served(trained, out, cache, tokenizer, sample):
+    recipes.compress(trained, "sample", out=out)
     report = compress(trained, out)
-    assert report.verdict == "met" and report == recipes.Report.load(out) and "x smaller than" in str(report)
+    print(report, report.candidates)
+    assert report["original"].metrics["accuracy"] > 0.95 and report["size"].change >= -0.02
+    assert report == recipes.Report.load(out) and "x smaller than" in str(report)
     assert report["size"].bytes == (out / "model.h5").stat().st_size == chosen(report)["bytes"]
     assert sum(row.bytes for row in storage.describe(out / "model.h5")) < report["original"].bytes / 15
-    assert "model.onnx" not in report.files and not list(cache.glob("work/*/*"))
-    alone = recipes.load(shutil.copy(out / "model.h5", tmp_path))
+    assert [path.name for path in out.glob("model.*")] == ["model.h5"] and not list(cache.glob("work/*/*"))
+    alone = recipes.load(shutil.copy(out / "model.h5", out.parent))
     assert recipes.evaluate(alone, "sample", tokenizer=tokenizer).rows[0].metrics == report["size"].metrics
-    assert served(out)["classify"](["a wonderful film"])[0]["label"] in ("POSITIVE", "NEGATIVE")
+    texts, labels = sample["validation"][:20].values()
+    answers = [each["label"] == "POSITIVE" for each in served(out)["classify"](texts)]
+    assert sum(answer == label for answer, label in zip(answers, labels, strict=True)) >= 18
     assert recipes.evaluate(out / "fast.onnx", "sample", baseline=out).rows[1].agreement >= 0.98
 
 
-@pytest.mark.parametrize(
-    "name", ["embedding", "dense embedding", "reranking", "question answering", "regression", "multi-label", "tags"]
-)
-def test_every_task_goes_through_every_stage(name, sample, tokenizer, out, lenient, monkeypatch):
-    monkeypatch.setattr(shrinking, "FIRST_COARSENESS", 0.2)
-    model, data = task_cases(name, sample, out.parent)
-    report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.99, eval_rows=20)
-    assert [one["stage"] for one in report.candidates] == ["pruned", "taught", "rounded", "mended"]
-    assert chosen(report) == report.candidates[-1] and 0.3 < chosen(report)["share"] <= 0.51
-    loaded, feed = recipes.load(out / "model.h5"), tokenizer(["a dull film , and a long one"], return_tensors="np")
-    assert isinstance(loaded.config.smoothing, dict)
-    session = recipes.runtime.open_session(recipes.export_onnx(loaded, out / "fast.onnx", int8=True, tokenizer=out))
-    feed = {x.name: feed[x.name] for x in session.get_inputs()}
-    expected = loaded(**{name: torch.from_numpy(value) for name, value in feed.items()}, return_dict=True)
-    expected = expected[session.get_outputs()[0].name].detach().numpy()
-    assert np.abs(session.run(None, feed)[0] - expected).max() < 0.1 * max(1, np.abs(expected).max())
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TASKS)
+def test_every_task_goes_through_every_stage_and_keeps_its_outputs(name, sample, tokenizer, out):
+    model, data = task_case(name, sample, out.parent)
+    report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.05)
+    print(report, report.candidates)
+    loaded = recipes.load(out / "model.h5")
+    fast = recipes.export_onnx(loaded, out / "fast.onnx", int8=True, tokenizer=out)
+    print(
+        "ERRORS",
+        name,
+        output_error(model, loaded, tokenizer, sample),
+        output_error(loaded, out / "fast.onnx", tokenizer, sample),
+    )
+    assert list(dict.fromkeys(one["stage"] for one in report.candidates)) == STAGES
+    assert chosen(report)["share"] <= 0.51 and isinstance(loaded.config.smoothing, dict)
+    assert output_error(model, loaded, tokenizer, sample) < 0.25
+    assert output_error(loaded, out / "fast.onnx", tokenizer, sample) < 0.1
 
 
-def test_max_mb_is_nearly_filled_and_never_exceeded(trained, out, monkeypatch):
-    monkeypatch.setattr(shrinking, "MOST_ROUNDINGS", 7)
+@pytest.mark.slow
+def test_max_mb_is_nearly_filled_and_never_exceeded(trained, out):
     arguments = ["compress", str(trained), "--data", "sample", "--goal", "size", "--out", str(out)]
-    assert main([*arguments, "--max-mb", "0.075", "--max-drop", "0.1"]) == 0
+    assert main([*arguments, "--max-mb", "0.075", "--max-drop", "0.02", "--minutes", str(MINUTES)]) == 0
     assert 67_000 < (out / "model.h5").stat().st_size <= 75_000
 
 
 @pytest.mark.parametrize(
-    ("max_mb", "message"), [(1e-5, "over 500 times"), (0.005, "smallest file had"), (0, "above 0"), ("5", "is a str")]
+    ("max_mb", "message"),
+    [
+        (1e-5, "over 500 times"),
+        pytest.param(0.005, "smallest file had", marks=pytest.mark.slow),
+        (0, "above 0"),
+        ("5", "is a str"),
+    ],
 )
 def test_a_size_that_cant_be_reached_is_an_error(trained, out, max_mb, message):
     with pytest.raises(InputError, match=message):
@@ -120,10 +113,12 @@ def test_too_few_different_rows_give_seven_bits(trained, out, sample, rows):
     assert report["size"].bytes < report["original"].bytes / 2
 
 
-def test_another_architecture_is_rounded_plainly(out, tokenizer, sample):
-    report = compress(make_model("mpnet"), out, sample["train"][:]["text"], tokenizer=tokenizer, max_drop=0.3)
-    assert says(report, "Only the BERT, DistilBERT and RoBERTa families") and report.verdict == "met"
+def test_another_architecture_is_rounded_to_nearest(out, tokenizer, sample):
+    model = make_model("mpnet", num_labels=1)
+    report = compress(model, out, sample["train"][:]["text"], tokenizer=tokenizer, max_drop=0.05, minutes=5)
+    assert says(report, "Only the BERT, DistilBERT and RoBERTa families") and report["size"].change >= -0.05
     assert {one["stage"] for one in report.candidates} == {"rounded"} and chosen(report)["share"] == 1
+    assert sum(row.bytes for row in storage.describe(out / "model.h5")) < report["original"].bytes / 5
 
 
 def test_a_model_that_could_not_load_alone_or_is_broken_is_refused(out, tokenizer, model):
@@ -137,32 +132,23 @@ def test_a_model_that_could_not_load_alone_or_is_broken_is_refused(out, tokenize
         compress(model, out, tokenizer=tokenizer)
 
 
-def test_if_no_trial_passes_the_result_is_seven_bits(trained, out, monkeypatch):
-    monkeypatch.setattr(Judge, "strain", lambda *args: (3.0, 1.0))
-    report = compress(trained, out)
-    assert says(report, "No smaller file was close enough") and report["size"].agreement > 0.98
+def test_if_no_trial_passes_the_result_is_seven_bits(out, tokenizer, sample):
+    model = make_model("mpnet", num_labels=1)
+    report = compress(
+        model, out, sample["train"][:]["text"], tokenizer=tokenizer, max_drop=1e-4, eval_rows=5, minutes=5
+    )
+    assert (
+        says(report, "No smaller file was close enough")
+        and output_error(model, recipes.load(out / "model.h5"), tokenizer, sample) < 0.15
+    )
     assert report.candidates and not any(one["chosen"] for one in report.candidates)
 
 
-def test_a_file_that_plainly_misses_on_the_held_out_rows_is_not_delivered(trained, out, lenient, monkeypatch):
-    monkeypatch.setattr(shrinking, "fine_tune_scales", lambda model, *args: model.classifier.weight.detach().neg_())
-    report = compress(trained, out, max_drop=0.02)
-    assert report.verdict == "met" and says(report, "points on the held-out rows")
-
-
-def test_a_finer_trial_stands_in_for_one_that_misses(trained, out, monkeypatch):
-    monkeypatch.setattr(Judge, "strain", lambda *args: (0.0, 1.0))
-    monkeypatch.setattr(shrinking, "fine_tune_scales", lambda *args: None)
-    monkeypatch.setattr(shrinking, "FIRST_COARSENESS", 0.5)
-    monkeypatch.setattr(shrinking, "MOST_ROUNDINGS", 7)
-    report = compress(trained, out, max_drop=0.05)
-    assert report.verdict == "met" and says(report, "was rejected") and chosen(report)["coarseness"] == 0.5
-
-
-def test_a_rerun_with_another_goal_leaves_one_model(trained, out, lenient):
-    recipes.compress(trained, "sample", out=out)
-    compress(trained, out, max_drop=0.5)
-    assert [path.name for path in out.glob("model.*")] == ["model.h5"]
+@pytest.mark.slow
+def test_a_file_that_plainly_misses_on_the_held_out_rows_gives_way_to_a_finer_one(trained, sample, out):
+    report = compress(trained, out, unlike_the_sample(), eval_data=sample["validation"])
+    print(report, report.candidates)
+    assert says(report, "was rejected") and report["size"].change >= -0.02
 
 
 def test_a_model_h5_of_the_users_own_is_not_replaced(out):
@@ -179,74 +165,43 @@ def test_too_few_minutes_and_a_second_run_are_refused(trained, out):
         compress(trained, out)
 
 
-@pytest.mark.parametrize("failing", [2, 3, 4])
-def test_a_full_disk_leaves_out_as_it_was_and_the_finished_trials_count(trained, out, lenient, monkeypatch, failing):
+@pytest.mark.slow
+def test_a_kill_or_a_full_disk_in_any_stage_leaves_out_as_it_was_and_the_finished_trials_count(
+    trained, out, cache, monkeypatch
+):
     recipes.compress(trained, "sample", out=out)
     before, saved = snapshot(out), []
+    command = ["compress", trained, "--data", "sample", "--goal", "size", "--max-drop", "0.02", "--out", out]
+    with subprocess.Popen([sys.executable, "-m", "recipes", *command]) as run:
+        while run.poll() is None and not (found := list(cache.glob("work/*/history.json"))):
+            time.sleep(0.01)
+        run.kill()
+    first = json.loads(found[0].read_bytes())[0]
 
-    def save(model, path, real=storage.save):
-        saved.append(int(path.stem.removeprefix("trials-")))
-        if len(saved) == failing:
+    def save_at_the_second_try(model, path, real=storage.save):
+        saved.append(path.name)
+        if saved.count(path.name) == 1:
             path.write_bytes(b"half a file")
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(model, path)
 
-    monkeypatch.setattr(storage, "save", save)
-    with pytest.raises(OSError, match="No space left"):
-        compress(trained, out, max_drop=0.9)
-    assert snapshot(out) == before
-    assert chosen(compress(trained, out, max_drop=0.9))["stage"] == "mended"
-    assert saved == sorted([1, 2, 3, 4, failing])
+    monkeypatch.setattr(storage, "save", save_at_the_second_try)
+    for _ in range(20):
+        try:
+            report = compress(trained, out)
+            break
+        except OSError:
+            assert snapshot(out) == before
+    assert report.candidates[0]["seconds"] == first["seconds"] and report["size"].change >= -0.02
+    assert list(dict.fromkeys(one["stage"] for one in report.candidates)) == STAGES
+    assert saved[::2] == saved[1::2] and len(set(saved)) == len(saved) // 2  # no finished trial was made again
 
 
-@pytest.mark.slow
-def test_a_killed_run_resumes_after_its_last_trial(trained, out, cache):
-    code = "import sys, recipes; recipes.compress(sys.argv[1], 'sample', 'size', max_drop=0.1, out=sys.argv[2])"
-    with subprocess.Popen([sys.executable, "-c", code, trained, out]) as run:
-        while run.poll() is None and not (found := list(cache.glob("work/*/trials.json"))):
-            time.sleep(0.01)
-        run.kill()
-    first = Trials.open(found[0]).done[0]
-    assert not out.exists()
-    report = compress(trained, out)
-    assert report.candidates[0]["seconds"] == first.seconds and report.verdict == "met"
+def test_a_pass_beside_a_far_worse_failure_is_taken_for_luck():
+    def best_step_size(drop_shares):
+        best = best_file([Trial(1, QUANTIZED, 1, drop, step_size=step) for step, drop in drop_shares.items()])
+        return best and best.step_size
 
-
-# The search's rules
-
-
-def after(tmp_path, strains):
-    """A search that is out of time, and has tried these values of coarseness."""
-    done = [Trial(n, "rounded", 1.0, x, 1000, strain, 1.0, 1.0) for n, (x, strain) in enumerate(strains.items(), 1)]
-    search = shrinking.Shrinking(None, None, None, Trials(tmp_path / "trials.json", done), None, 0, 1)
-    search._round = lambda: None
-    return search
-
-
-def test_a_pass_beside_a_far_worse_failure_is_taken_for_luck(tmp_path):
-    assert after(tmp_path, {1.5: 0.6, 1.6: 1.2, 1.0: 0.4}).run().coarseness == 1.5
-    assert after(tmp_path, {1.5: 0.6, 1.6: 3.4, 1.0: 0.4}).run().coarseness == 1.0
-    alone = after(tmp_path, {1.5: 0.6, 1.6: 3.4})
-    assert alone._next_coarseness(None, 0) < 1.5
-    assert alone.run().coarseness == 1.5
-    assert after(tmp_path, {1.5: 1.1, 1.6: 3.4}).run() is None
-
-
-def searched(load):
-    points, x = [], 1.5
-    while x is not None:
-        points.append((x, load(x)))
-        x = next_point(points, 2, (1 / 32, 64), 1.1)
-    return points
-
-
-@pytest.mark.parametrize("edge", [0.05, 0.9, 1.5, 20])
-@pytest.mark.parametrize("power", [1, 2, 4])
-def test_the_search_ends_near_the_largest_value_that_passes(edge, power):
-    points = searched(lambda x: (x / edge) ** power)
-    assert edge / 1.17 < max(x for x, load in points if load <= 1) <= edge and len(points) < 10
-
-
-@pytest.mark.parametrize(("load", "end"), [(0, 64), (1.001, 1 / 32), (1000, 1 / 32)])
-def test_the_search_stops_at_either_end(load, end):
-    assert searched(lambda x: load)[-1][0] == pytest.approx(end, rel=0.05)
+    assert best_step_size({1.5: 0.6, 1.6: 1.2, 1.0: 0.4}) == 1.5
+    assert best_step_size({1.5: 0.6, 1.6: 3.4, 1.0: 0.4}) == 1.0
+    assert best_step_size({1.5: 0.6, 1.6: 3.4}) is None

@@ -1,10 +1,11 @@
-"""The goal ``int8``: smooth, round, and keep in float only the layers that would break the promise."""
+"""The goal ``int8``: SmoothQuant, dynamic quantization, and mixed precision for the layers that would lose too much."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from torch import Tensor
 
 from recipes import progress
 from recipes.errors import InputError
-from recipes.goals.budget import Budget
-from recipes.goals.workspace import Workspace
-from recipes.measure import Predictor
+from recipes.goals import output
+from recipes.goals.bisection import fewest
+from recipes.goals.job import Job, Outcome
 from recipes.quantize import layer_sensitivity, smoothing_scales
 from recipes.runtime import Exporter
 from recipes.tasks import Reranking, Task
@@ -26,50 +27,26 @@ CALIBRATION_ROWS = 64  # outlier channels are the same in nearly every text, so 
 SENSITIVITY_ROWS = 32
 
 
-@dataclass(frozen=True)
-class Outcome:
-    float_layers: tuple[str, ...]
-    notes: tuple[str, ...]
-    candidates: tuple[dict[str, Any], ...] = ()
-    judged: int = 0  # tuning rows, where the goal chose its own
-    outputs: np.ndarray | None = None  # the file's, for the held-out rows, if the goal has them already
-
-
-def write_int8(
-    path: Path,
-    exporter: Exporter,
-    original: Predictor,
-    tuning: datasets.Dataset,
-    workspace: Workspace,
-    budget: Budget,
-    *,
-    allowed: float,
-    batch_size: int,
-    batch_invariant: bool,
-    leeway: float = 1,
-) -> Outcome:
-    """Write the file with the fewest float layers whose distance from the original on ``tuning`` is ``allowed``."""
-    model = exporter.model
-    plan = calibrated(model, original, tuning, kernel_options(original.task, batch_size, batch_invariant))
-    reference = workspace.remember(f"tuning-{len(tuning)}", lambda: original.predict(tuning, what="Tuning"))
+def run(job: Job) -> Outcome:
+    """Write the file with the fewest float layers that is close enough to the original on the tuning rows."""
+    original, tuning, budget, remember = job.original, job.tuning, job.budget, job.workspace.remember
+    exporter, plan = Exporter(job.model, original.tokenizer), calibrated_plan(job, job.model, tuning)
+    reference = remember(f"tuning-{len(tuning)}", lambda: original.predict(tuning, what="Tuning"))
+    # Distance counts every changed prediction as a loss. Against labels some are gains: that is the margin.
+    margin, leeway = (original.task.margin, original.task.leeway) if job.labelled else (0.5, 1)
     worst_first: list[str] = []
-    on_disk: int | None = None
 
+    @lru_cache(1)
     def write(count: int) -> Path:
-        nonlocal on_disk
-        if on_disk != count:
-            exporter.write(path, plan.without(worst_first[:count]))
-            on_disk = count
-        return path
+        return exporter.write(job.draft / output.MODEL, plan.without(worst_first[:count])).path
 
     def passes(count: int) -> bool:
-        outputs = workspace.remember(
+        what = f"Trying int8 with {count} layers in float"
+        outputs = remember(
             f"tuning-{len(tuning)}-float-{count}",
-            lambda: original.using(write(count)).predict(
-                tuning, batch_size, f"Trying int8 with {count} layers in float"
-            ),
+            lambda: original.using(write(count)).predict(tuning, job.batch_size, what),
         )
-        return close_enough(original.task, tuning, outputs, reference, allowed, leeway)
+        return close_enough(original.task, tuning, outputs, reference, job.max_drop * margin, leeway)
 
     started = time.monotonic()
     count, notes = 0, []
@@ -77,9 +54,9 @@ def write_int8(
         trial_seconds = max(time.monotonic() - started, len(tuning) * budget.row_seconds / 2)
         finished = False
         if budget.left_to_search() > trial_seconds + 4 * SENSITIVITY_ROWS * budget.row_seconds:
-            worst_first += workspace.remember(
+            worst_first += remember(
                 f"ranking-{len(tuning)}",
-                lambda: list(layer_sensitivity(model, plan, _one_by_one(original, tuning, SENSITIVITY_ROWS))),
+                lambda: list(layer_sensitivity(job.model, plan, _calibration_set(job, tuning, SENSITIVITY_ROWS))),
             ).tolist()
             count, finished = fewest(passes, len(worst_first), lambda: budget.left_to_search() > 2 * trial_seconds)
         if not finished:
@@ -87,22 +64,24 @@ def write_int8(
         elif count == len(worst_first):
             notes.append("No layer could be int8 within max_drop, so this file is in float. Try a larger max_drop.")
     write(count)
-    return Outcome(tuple(name.removesuffix(".weight") for name in worst_first[:count]), tuple(notes))
+    float_layers = tuple(name.removesuffix(".weight") for name in worst_first[:count])
+    return Outcome(tuple(notes), exporter.writer, float_layers, tuning_rows=len(tuning))
 
 
-def kernel_options(task: Task, batch_size: int, batch_invariant: bool) -> Int8Plan:
+def kernel_options(job: Job) -> Int8Plan:
     """A plan with no weights yet."""
-    return Int8Plan(batch_invariant=batch_invariant, single_texts=batch_size == 1 and not isinstance(task, Reranking))
+    single_texts = job.batch_size == 1 and not isinstance(job.original.task, Reranking)
+    return Int8Plan(batch_invariant=job.batch_invariant, single_texts=single_texts)
 
 
-def calibrated(model: Any, original: Predictor, tuning: datasets.Dataset, options: Int8Plan) -> Int8Plan:
-    """Every layer of ``model`` smoothed and rounded."""
-    plan = round_weights(model, input_scales=calibrated_scales(model, original, tuning))
-    return replace(options, weights=plan.weights, input_scales=plan.input_scales)
+def calibrated_plan(job: Job, model: Any, rows: datasets.Dataset) -> Int8Plan:
+    """Every layer of ``model`` in int8, with SmoothQuant scales."""
+    plan = round_weights(model, input_scales=smoothquant_scales(job, model, rows))
+    return replace(kernel_options(job), weights=plan.weights, input_scales=plan.input_scales)
 
 
-def calibrated_scales(model: Any, original: Predictor, tuning: datasets.Dataset) -> dict[str, Tensor]:
-    return smoothing_scales(model, _one_by_one(original, tuning, min(CALIBRATION_ROWS, len(tuning) // 2 + 1)))
+def smoothquant_scales(job: Job, model: Any, rows: datasets.Dataset) -> dict[str, Tensor]:
+    return smoothing_scales(model, _calibration_set(job, rows, min(CALIBRATION_ROWS, len(rows) // 2 + 1)))
 
 
 def close_enough(
@@ -123,28 +102,9 @@ def close_enough(
     return before - after <= allowed / 2
 
 
-def fewest(passes: Callable[[int], bool], most: int, time_left: Callable[[], bool]) -> tuple[int, bool]:
-    """The least count from 1 to ``most`` that passes, by doubling and then halving, and whether the search ended.
-
-    ``most`` itself is taken to pass. Out of time, the answer is the least count known to pass, or else the next that
-    would have been tried.
-    """
-    failing, passing = 0, most
-    while passing - failing > 1:
-        doubling = passing == most and 2 * failing < most
-        count = max(1, 2 * failing) if doubling else (failing + passing) // 2
-        if not time_left():
-            return (count if doubling else passing), False
-        if passes(count):
-            passing = count
-        else:
-            failing = count
-    return passing, True
-
-
-def _one_by_one(predictor: Predictor, rows: datasets.Dataset, count: int) -> Iterator[dict[str, np.ndarray]]:
+def _calibration_set(job: Job, rows: datasets.Dataset, count: int) -> Iterator[dict[str, np.ndarray]]:
     """Model inputs with no padding, whose activations would otherwise be counted."""
     with progress.bar("Calibrating", min(count, len(rows))) as bar:
-        for inputs in predictor.unpadded(rows, count):
+        for inputs in job.original.unpadded(rows, count):
             yield inputs
             bar.update()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -58,10 +59,15 @@ def require_room(out: Path, draft: Path | None = None, others: Sequence[str] = (
         )
 
 
-def require_apart(out: Path, source: Path | None) -> None:
-    """Refuse to replace the very file that is being compressed."""
+def usable_folder(out: Any, names: Sequence[str], source: Path | None = None) -> Path:
+    """``out`` as a path, if it has room for these files and ``source``, the model being compressed, would stay."""
+    if not isinstance(out, str | os.PathLike):
+        raise InputError(f"out is a {type(out).__name__}. Pass the path of a folder.")
+    out = Path(out).expanduser()
+    require_room(out, others=names)
     if source and source.resolve().parent == out.resolve() and source.name in _our_files(_previous(out)):
         raise InputError(f"This run would replace {source}, the model that it starts from. Pass another folder as out.")
+    return out
 
 
 def publish(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from recipes import machine, progress
+import datasets
+
+from recipes import cache, machine, progress
 from recipes.data import Data, data_notes, held_out_split
 from recipes.data.columns import Column
 from recipes.data.loading import load_alike
@@ -24,26 +25,42 @@ from recipes.errors import (
     require_seed,
     unknown,
 )
-from recipes.goals import output, size, training_rows
+from recipes.goals import int8, output, size, speed, training_rows
 from recipes.goals.budget import plan_budget
-from recipes.goals.hashing import function_hash
-from recipes.goals.int8 import kernel_options, write_int8
-from recipes.goals.speed import Search
-from recipes.goals.workspace import fingerprint, open_workspace
+from recipes.goals.job import DRAFT, Job, Outcome, open_workspace
 from recipes.measure import Predictor, Report, compare
 from recipes.measure.error_analysis import as_requested, check_requests
 from recipes.measure.loading import model_file, open_checkpoint
-from recipes.measure.notes import NOT_FASTER, require_finite, say_early
+from recipes.measure.notes import require_finite, say_early
 from recipes.measure.quality import check_max_drop
 from recipes.models import Checkpoint, Model, find_encoder, head_of
-from recipes.models.checkpoint import reconfigured
+from recipes.models.checkpoint import reconfigured, tokenizer_state
 from recipes.models.heads import ANSWER, EMBEDDING, is_multi_label, settings_for
-from recipes.runtime import Exporter
 from recipes.tasks import ClassTask, Embedding, Metric, Task
 from recipes.tasks.names import model_classes, numbered, renaming
 from recipes.tensor.dynamic import computes_in_int8
 
-GOALS = ("int8", "speed", "size")
+
+@dataclass(frozen=True)
+class Goal:
+    run: Callable[[Job], Outcome]  # leaves the files in the job's draft
+    files: tuple[str, ...]  # the first is the one that the report measures
+    trains: bool = True  # whether it reads more rows than the tuning rows
+    held_out_share: float = 0.5  # the most of the time that scoring the held-out rows may take
+    check: Callable[[Any, float | None], None] | None = None  # of the model and max_mb, if the goal takes max_mb
+
+    @property
+    def exports(self) -> bool:
+        """Whether the result is an ONNX graph, and so is expected to be faster."""
+        return self.files[0] == output.MODEL
+
+
+GOAL_TABLE = {
+    "int8": Goal(int8.run, (output.MODEL,), trains=False),
+    "speed": Goal(speed.run, (output.MODEL, output.PRUNED)),
+    "size": Goal(size.run, (output.SMALL,), held_out_share=0.25, check=size.check),
+}
+GOALS = tuple(GOAL_TABLE)
 
 
 def compress(
@@ -86,7 +103,7 @@ def compress(
         model: A hub name, a folder, a LoRA adapter's folder, a ``SentenceTransformer`` or ``CrossEncoder``, a file of
             ``recipes.save``, or another loaded model with ``tokenizer``. It is not changed.
         data: Anything that ``load_data`` takes. Labels are optional.
-        goal: "int8" writes a fused int8 ``model.onnx``. "speed" prunes the model and teaches it first, and also leaves
+        goal: "int8" writes a fused int8 ``model.onnx``. "speed" prunes and distils the model first, and also leaves
             ``pruned.h5``, for PyTorch. "size" writes the smallest ``model.h5``, for ``recipes.load``.
         max_drop: The loss allowed in the task's main metric, on a 0-1 scale: 0.01 is one point.
         minutes: An upper limit on the whole call. Fewer rows are used if that is what it takes, and "speed" and
@@ -116,138 +133,130 @@ def compress(
     started = time.monotonic()
     if goal not in GOALS:
         raise unknown("goal", goal, GOALS)
+    chosen = GOAL_TABLE[goal]
     check_max_drop(max_drop)
     check_requests(threshold, show_changed)
     require_positive(minutes=minutes)
     if max_mb is not None:
         require_positive(max_mb=max_mb)
-        if goal != "size":
+        if chosen.check is None:
             raise InputError(f"max_mb is for the goal size, and this is {goal}. Pass goal='size', or leave it out.")
     require_seed(seed)
     require_counts(eval_rows=eval_rows, max_length=max_length, batch_size=batch_size, threads=threads)
     require_positive(batch_size=batch_size)  # which, unlike the others, can't be None
     require_flags(trust_code=trust_code, batch_invariant=batch_invariant)
     require_names(label_names=label_names)
-    if not isinstance(out, str | os.PathLike):
-        raise InputError(f"out is a {type(out).__name__}. Pass the path of a folder.")
-    max_drop, minutes, max_mb, threshold = map(python_number, (max_drop, minutes, max_mb, threshold))
+    max_drop, minutes, max_mb, threshold, seed = map(python_number, (max_drop, minutes, max_mb, threshold, seed))
     eval_rows, max_length, batch_size, threads = map(python_number, (eval_rows, max_length, batch_size, threads))
-    show_changed, seed = python_number(show_changed), python_number(seed)
-    out, deadline = Path(out).expanduser(), started + 60 * minutes
-    output.require_room(out, others={"speed": [output.PRUNED], "size": [output.SMALL]}.get(goal, []))
-    output.require_apart(out, model_file(model))
+    out = output.usable_folder(out, chosen.files, model_file(model))
+
+    # The rows are read first, so that a mistake in them is reported before a model is downloaded.
     columns = {"text": text, "text_pair": text_pair, "label": label}
     layout = {"delimiter": delimiter, "decimal": decimal, "header": header, "quoting": quoting, "sheet": sheet}
-    sources = [data] if eval_data is None else [data, eval_data]
-    read = partial(load_alike, sources, encoding=encoding, **columns, **layout)
-    splits, *given = read()
+    read = partial(
+        load_alike, [data] if eval_data is None else [data, eval_data], encoding=encoding, **columns, **layout
+    )
+    sources = read()
     checkpoint = float_checkpoint(
         model, tokenizer, label_names, task=task, base_model=base_model, trust_code=trust_code
     )
-    if goal == "size":
-        size.require_storable(checkpoint.model, max_mb)
+    if chosen.check:
+        chosen.check(checkpoint.model, max_mb)
     if is_multi_label(checkpoint.model.config):
-        splits, *given = read(multi_label=True)
-    judged = given[0] if given else splits
-    judged = judged.get("validation", judged.get("train"))
-    original = Predictor.of(checkpoint, judged, max_length=max_length, threads=threads, task=task)
-    original = replace(original, task=(found := as_requested(original.task, metric, threshold)))
-    tuning, held_out, how = held_out_split(splits, given[0] if given else None, seed, by_query=found.by_query)
-    if ("text_pair" in tuning.features) != ("text_pair" in held_out.features):
-        raise InputError("One of data and eval_data has pairs of texts and the other doesn't. Give both the same.")
-    loaded = [*checkpoint.notes, *data_notes(tuning)]
-    pool = tuning if goal == "int8" else training_rows.usable(original, tuning, seed)
-    tuning = found.sample(tuning, found.tuning_rows, seed)
-    wanted = found.sample(held_out, eval_rows, seed)
-    say_early(original, wanted, max_drop, "original")
-    if traced := goal != "size" and find_encoder(checkpoint.model) is None:
+        sources = read(multi_label=True)
+    scored = sources[-1].get("validation", sources[-1].get("train"))
+    original = Predictor.of(checkpoint, scored, max_length=max_length, threads=threads, task=task)
+    original = replace(original, task=as_requested(original.task, metric, threshold))
+    rows = _split(original, sources, chosen.trains, eval_rows, seed)
+    say_early(original, rows.held_out, max_drop, "original")
+    if traced := chosen.exports and find_encoder(checkpoint.model) is None:
         progress.notice(f"Attention can't be fused for {checkpoint.name}. The fallback, tracing it, gains less speed.")
-    batch_invariant = isinstance(found, Embedding) if batch_invariant is None else bool(batch_invariant)
-    checkpoint = _as_served(checkpoint, found)
-    threads = original.backend.threads
-    settings = {"goal": goal, "length": original.max_length, "batch": [batch_size, batch_invariant], "seed": seed}
-    if goal != "int8":
-        settings |= {"promise": [max_drop, max_mb, threshold, found.metrics[0]], "threads": threads}
-        settings["own_metric"] = found.own_metric and function_hash(found.own_metric)
-    key = fingerprint(checkpoint, [tuning if goal == "int8" else pool, wanted], settings | {"task": found.name})
+    batch_invariant = isinstance(original.task, Embedding) if batch_invariant is None else bool(batch_invariant)
+    checkpoint, threads = _as_served(checkpoint, original.task), original.backend.threads
+    key = _resume_key(
+        checkpoint, original, rows, [goal, max_drop, max_mb, threshold, batch_size, batch_invariant, seed]
+    )
 
     with open_workspace(key, out, threads) as workspace, machine.torch_threads(threads):
-        draft, config = workspace.draft, checkpoint.model.config
+        draft, config = workspace.folder / DRAFT, checkpoint.model.config
         output.save_companions(draft, config, checkpoint.tokenizer, original.backend.inputs, original.max_length)
         output.require_room(out, draft)
         weights = sum(parameter.numel() for parameter in checkpoint.model.parameters())
-        budget = plan_budget(
-            deadline,
-            minutes,
-            original,
-            tuning,
-            wanted,
-            weights=weights,
-            traced=traced,
-            batch_size=batch_size,
-            held_out_share=0.25 if goal == "size" else 0.5,
-        )
-        tuning, rows = found.sample(tuning, budget.tuning_rows, seed), found.sample(wanted, budget.held_out_rows, seed)
-        held = partial(workspace.remember, f"held-out-{len(rows)}", lambda: original.predict(rows))
-        require_finite(found, held(), checkpoint.name)
-        exporter = None if goal == "size" else Exporter(checkpoint.model, checkpoint.tokenizer)
-        if exporter is None:
-            smallest = size.Search(checkpoint.model, original, workspace, rows, held(), max_drop, max_mb, seed)
-            outcome = smallest.write(pool, budget)
-        else:
-            # Distance counts every changed prediction as a loss. Against labels some are gains: that is the margin.
-            outcome = write_int8(
-                draft / output.MODEL,
-                exporter,
-                original,
-                tuning,
-                workspace,
-                budget,
-                allowed=max_drop * found.margin if "label" in rows.features else max_drop / 2,
-                leeway=found.leeway if "label" in rows.features else 1,
-                batch_size=batch_size,
-                batch_invariant=batch_invariant,
-            )
-        if goal == "speed":
-            options = kernel_options(found, batch_size, batch_invariant)
-            search = Search(
-                checkpoint.model, original, workspace, options, outcome, rows, held(), max_drop, batch_size, seed
-            )
-            outcome = search.improve(pool, budget)
-
-        result = original.using(draft / (output.SMALL if goal == "size" else output.MODEL))
-        variants = {"original": original, goal: result}
-        known = result.predict(rows, batch_size) if outcome.outputs is None else outcome.outputs
-        outputs = {"original": held(), goal: known}
-        report = compare(
-            variants,
-            rows,
-            model=checkpoint.name,
-            batch_size=batch_size,
-            max_drop=max_drop,
-            timing_seconds=min(20, budget.left() / 2),
-            outputs=outputs,
-            show_changed=show_changed,
-        )
-        del variants, result  # Windows can't move a file that a session holds open
-        notes = [*loaded, *(note for note in report.notes if exporter or NOT_FASTER not in note), *outcome.notes]
-        chosen_on = outcome.judged or (len(tuning) if exporter else 0)
-        choices = f"Choices were made on {chosen_on:,} other rows; the" if chosen_on else "The"
-        notes.append(f"{choices} held-out rows are from {how}.")
-        if len(rows) < len(wanted):
-            notes.append(f"There was time for {len(rows):,} of {len(wanted):,} held-out rows. Raise minutes for all.")
-        report = replace(
-            report,
-            goal=goal,
-            writer=exporter.writer if exporter else None,
-            float_layers=outcome.float_layers,
-            candidates=outcome.candidates,
-            notes=tuple(dict.fromkeys(notes)),
-        )
-        pairs = "text_pair" in rows.features
-        report = output.publish(draft, out, report, pairs=pairs, classes=_best_names(config, found), task=found)
+        costs = {
+            "weights": weights,
+            "traced": traced,
+            "batch_size": batch_size,
+            "held_out_share": chosen.held_out_share,
+        }
+        budget = plan_budget(started + 60 * minutes, minutes, original, rows.tuning, rows.held_out, **costs)
+        held_out = original.task.sample(rows.held_out, budget.held_out_rows, seed)
+        reference = workspace.remember(f"held-out-{len(held_out)}", lambda: original.predict(held_out))
+        require_finite(original.task, reference, checkpoint.name)
+        tuning = original.task.sample(rows.tuning, budget.tuning_rows, seed)
+        settings = max_drop, max_mb, batch_size, batch_invariant, seed
+        job = Job(checkpoint.model, original, rows.train, tuning, held_out, reference, budget, workspace, *settings)
+        report = _report(job, goal, chosen.run(job), checkpoint, rows, python_number(show_changed))
+        pairs, classes = "text_pair" in held_out.features, _best_names(config, original.task)
+        report = output.publish(draft, out, report, pairs=pairs, classes=classes, task=original.task)
     report.warn_unless_met()
     return report
+
+
+class _Rows(NamedTuple):
+    train: datasets.Dataset
+    tuning: datasets.Dataset
+    held_out: datasets.Dataset  # all that were asked for, before the budget cuts them
+    source: str  # of the held-out rows, for a note
+    notes: Sequence[str]
+
+
+def _split(original: Predictor, sources: Sequence[Any], trains: bool, eval_rows: int | None, seed: int) -> _Rows:
+    """``sources`` are ``data``, and ``eval_data`` if it was given."""
+    task, (data, *given) = original.task, sources
+    train, held_out, source = held_out_split(data, given[0] if given else None, seed, by_query=task.by_query)
+    if ("text_pair" in train.features) != ("text_pair" in held_out.features):
+        raise InputError("One of data and eval_data has pairs of texts and the other doesn't. Give both the same.")
+    tuning = task.sample(train, task.tuning_rows, seed)
+    usable = training_rows.usable(original, train, seed) if trains else tuning
+    return _Rows(usable, tuning, task.sample(held_out, eval_rows, seed), source, data_notes(train))
+
+
+@progress.waiting("Looking for earlier work")
+def _resume_key(checkpoint: Checkpoint, original: Predictor, rows: _Rows, arguments: list[Any]) -> str:
+    """It changes with the weights, the tokenizer, the rows, the arguments, or the software and CPU."""
+    task, model = original.task, checkpoint.model
+    metric = task.name, task.metrics[0], task.own_metric and cache.function_hash(task.own_metric)
+    inputs = original.max_length, model.config.to_dict(), tokenizer_state(checkpoint.tokenizer)
+    settings = machine.describe(original.backend.threads), arguments, metric, inputs
+    return cache.digest(settings, model.parameters(), [rows.train, rows.held_out])
+
+
+def _report(job: Job, goal: str, outcome: Outcome, checkpoint: Checkpoint, rows: _Rows, show_changed: int) -> Report:
+    """Score and time the file in the draft. Its session closes on return, since Windows can't move an open file."""
+    result = job.original.using(job.draft / GOAL_TABLE[goal].files[0])
+    outputs = result.predict(job.held_out, job.batch_size) if outcome.outputs is None else outcome.outputs
+    report = compare(
+        {"original": job.original, goal: result},
+        job.held_out,
+        model=checkpoint.name,
+        batch_size=job.batch_size,
+        max_drop=job.max_drop,
+        timing_seconds=min(20, job.budget.left() / 2),
+        outputs={"original": job.reference, goal: outputs},
+        show_changed=show_changed,
+        expect_faster=GOAL_TABLE[goal].exports,
+    )
+    notes = [*checkpoint.notes, *rows.notes, *report.notes, *outcome.notes]
+    choices = f"Choices were made on {outcome.tuning_rows:,} other rows; the" if outcome.tuning_rows else "The"
+    notes.append(f"{choices} held-out rows are from {rows.source}.")
+    if (count := len(job.held_out)) < len(rows.held_out):
+        notes.append(f"There was time for {count:,} of {len(rows.held_out):,} held-out rows. Raise minutes for all.")
+    found: dict[str, Any] = {
+        "writer": outcome.writer,
+        "float_layers": outcome.float_layers,
+        "candidates": outcome.candidates,
+    }
+    return replace(report, goal=goal, notes=tuple(dict.fromkeys(notes)), **found)
 
 
 def float_checkpoint(model: Model, tokenizer: Any, label_names: Sequence[str] | None, **loading: Any) -> Checkpoint:

@@ -1,176 +1,187 @@
-"""The goal ``speed``: prune, teach and judge in rounds, and keep the smallest student that stays close enough."""
+"""The goal ``speed``: prune and distil again and again, and keep the fastest student whose estimated drop is small."""
 
 from __future__ import annotations
 
 import math
 import shutil
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import datasets
 import numpy as np
 
-from recipes import progress, storage
-from recipes.goals import output, training_rows
-from recipes.goals.budget import Budget
-from recipes.goals.int8 import Outcome, calibrated
-from recipes.goals.judge import Judge, plain_loss
-from recipes.goals.ladder import Ladder, Rung
-from recipes.goals.school import School
-from recipes.goals.workspace import Workspace
-from recipes.measure import Predictor, score, time_predictors
+from recipes import progress
+from recipes.goals import int8, output
+from recipes.goals.job import Job, Outcome
+from recipes.goals.search import Search, Trial
+from recipes.measure import time_predictors
 from recipes.models import find_encoder
 from recipes.models.shapes import require_encoder, shape_of
 from recipes.prune.encoder import Latency, measure_latency
 from recipes.runtime import Exporter
-from recipes.tensor import Int8Plan
 
-ROUNDS = 8  # that the time is cut into, if each is then long enough to be worth its pruning and judging
-FEWEST_ROWS = 16  # to judge by, and three times as many to learn from
+PLANNED_TRIALS = 8  # that the time is cut into, if each is then long enough to be worth its pruning and evaluation
+MOST_TRIALS = 16
+FIRST_SHARE = 0.4  # of the original's time
+LARGEST_STEP, SMALLEST_STEP = 0.55, 0.87  # what a student keeps of its parent's time
+WITHIN_REACH = 1.35  # more distillation may bring a drop share like this under 1
 _TUNING_SHARE = 0.05  # of the time, for the original to read the tuning rows
-UNPRUNED = "so this is the result of the goal int8"
+_UNPRUNED = "so this is the result of the goal int8"
 
 
-@dataclass(frozen=True)
-class Search:
-    model: Any
-    original: Predictor
-    workspace: Workspace
-    options: Int8Plan
-    int8: Outcome  # whose file is in the workspace's draft
-    held_out: datasets.Dataset
-    reference: np.ndarray  # the original's outputs for those
-    max_drop: float
-    batch_size: int
-    seed: int
+def run(job: Job) -> Outcome:
+    """Write the int8 file, and put a student in its place if any is close enough and faster. Otherwise say why."""
+    baseline = int8.run(job)
 
-    def improve(self, pool: datasets.Dataset, budget: Budget) -> Outcome:
-        """Put a pruned model in the place of the ``int8`` one, if any is close enough and faster, or else say why."""
-        if find_encoder(self.model) is None:
-            families = "the BERT, DistilBERT and RoBERTa families"
-            return self._unpruned(f"Only {families} can be pruned, with no hook or forward of your own, {UNPRUNED}.")
-        if not self.max_drop:
-            return self._unpruned(f"No pruned model can promise max_drop=0, {UNPRUNED}.")
-        ladder, task = Ladder.open(self.workspace.folder / "ladder.json"), self.original.task
-        # The original has read the held-out rows by now. What is left is two passes that are no slower than int8.
-        int8_seconds = self._int8_seconds()
-        whole = budget.left_to_search() + len(self.held_out) * (budget.row_seconds - 2 * int8_seconds)
-        end = time.monotonic() + whole - ladder.seconds
-        affordable = max(4 * FEWEST_ROWS, int(2 * _TUNING_SHARE * whole / budget.row_seconds))
-        count, tuning, texts = training_rows.for_judging(self.original, pool, self.workspace, affordable, self.seed)
-        if count < FEWEST_ROWS or not texts:
-            needs = f"Pruning needs {4 * FEWEST_ROWS} different {'queries' if task.by_query else 'rows'}"
-            return self._unpruned(f"{needs} besides the held-out ones, {UNPRUNED}. Pass more; they need no labels.")
-        special = self.original.tokenizer.all_special_ids
-        school = School(self.model, texts, special, whole, self.seed + len(ladder.rungs))
-        needed = 2.5 * school.overhead + len(tuning) * budget.row_seconds
-        if not ladder.rungs and (lacking := needed - (end - time.monotonic())) > 0:
-            return self._unpruned(f"There was no time to prune, {UNPRUNED}. Add {math.ceil(lacking / 45)} to minutes.")
-        reference = self.workspace.remember(f"judged-{count}", lambda: self.original.predict(tuning, what="Tuning"))
-        judge = Judge(
-            self.original, tuning, reference, self.max_drop, self.batch_size, "label" in self.held_out.features
+    def unpruned(reason: str, advice: str = "") -> Outcome:
+        progress.notice(note := f"{reason}, {_UNPRUNED}. {advice}".strip())
+        return replace(baseline, notes=(*baseline.notes, note))
+
+    if find_encoder(job.model) is None:
+        families = "the BERT, DistilBERT and RoBERTa families"
+        return unpruned(f"Only {families} can be pruned, with no hook or forward of your own")
+    if not job.max_drop:
+        return unpruned("No pruned model can promise max_drop=0")
+    # The original has read the held-out rows by now. What is left is two passes that are no slower than int8.
+    row_seconds, int8_seconds = job.budget.row_seconds, _int8_row_seconds(job)
+    seconds = job.budget.left_to_search() + len(job.held_out) * (row_seconds - 2 * int8_seconds)
+    search = Search(job, seconds, int(2 * _TUNING_SHARE * seconds / row_seconds), job.max_drop, job.batch_size)
+    if not search.has_rows:
+        return unpruned(f"Pruning needs {search.rows_needed}", "Pass more; they need no labels.")
+    lacking = 2.5 * search.students.pruning_seconds + len(search.rows) * row_seconds - search.left
+    if not search.trials and lacking > 0:
+        return unpruned("There was no time to prune", f"Add {math.ceil(lacking / 45)} to minutes.")
+    latency = _latency(search)
+    search.begin(evaluating=len(search.rows) * int8_seconds + 0.15 * search.students.pruning_seconds)
+    _try_students(search, latency, baseline)
+
+    if not search.trials:
+        outcome = unpruned("This model has too little left to remove")
+    elif (best := fastest(search.trials)) is None or best.speed <= 1:
+        outcome = unpruned("No pruned model was both close enough and faster", "Raise minutes or max_drop.")
+    elif (lost := job.check(search.file(best.number, ".onnx"), job.batch_size)[1]) is not None:
+        outcome = unpruned(
+            f"The pruned model passed on the tuning rows but lost {100 * lost:.2f} points on the held-out ones",
+            "Pass training rows that are more like those, or more of them.",
         )
-        if ladder.rungs:
-            progress.notice(f"Resuming the search after round {len(ladder.rungs)}.")
-        self._climb(ladder, school, judge, end, len(tuning) * int8_seconds + 0.15 * school.overhead)
-        if not ladder.rungs:
-            note = f"This model has too little left to remove, {UNPRUNED}."
-        elif (best := ladder.best) is None or best.speed <= 1:
-            note = f"No pruned model was both close enough and faster, {UNPRUNED}. Raise minutes or max_drop."
-        elif (lost := self._missed_by(best)) is not None:
-            note = (
-                f"The pruned model passed on the tuning rows but lost {100 * lost:.2f} points on the held-out ones, "
-                f"{UNPRUNED}. Pass training rows that are more like those, or more of them."
-            )
-        else:
-            return Outcome(self._float_layers(self._install(best)), (), ladder.table(best), len(tuning))
-        return replace(self._unpruned(note), candidates=ladder.table())
+    else:
+        float_layers = _float_layers(job, _deliver(search, best), baseline)
+        return Outcome((), baseline.writer, float_layers, search.table(_report_row, best), len(search.rows))
+    return replace(outcome, candidates=search.table(_report_row))
 
-    def _int8_seconds(self) -> float:
-        """For one row."""
-        file = {"int8": self.original.using(self.workspace.draft / output.MODEL)}
-        times, rows = time_predictors(file, self.held_out, self.batch_size, seconds=0.5)
-        return float(times["int8"].sum() / rows)
 
-    def _missed_by(self, rung: Rung) -> float | None:
-        """The one use of the held-out rows: a model that plainly breaks the promise is not delivered."""
-        variants = {"original": self.original, "speed": self.original.using(self._file(rung, ".onnx"))}
-        row = score(variants, self.held_out, batch_size=self.batch_size, outputs={"original": self.reference})[-1]
-        return plain_loss(row, self.max_drop)
+class Proposal(NamedTuple):
+    parent: Trial | None  # None is the original
+    share: float | None  # None is to distil into the parent again, in the shape that it has
 
-    def _install(self, rung: Rung) -> Any:
-        student: Any = storage.load(self._file(rung, ".h5"))
-        draft = self.workspace.draft
-        for stale in draft.glob(f"{output.MODEL}*"):
-            stale.unlink()
-        for suffix, name in ((".onnx", output.MODEL), (".h5", output.PRUNED)):
-            shutil.copyfile(self._file(rung, suffix), draft / name)
-        student.config.to_json_file(draft / "config.json")
-        return student
 
-    def _climb(self, ladder: Ladder, school: School, judge: Judge, end: float, judging: float) -> None:
-        """``judging`` is a guess at the seconds that it takes to write and judge a student."""
-        latency, pruning = self._latency(judge), school.overhead
-        whole = end - time.monotonic() + ladder.seconds
-        while True:
-            started, length = time.monotonic(), max(whole / ROUNDS, 2.5 * (pruning + judging))
-            left = end - started
-            length = left if left < 1.5 * length else length
-            step = ladder.next_step(last_chance=length == left)
-            if step and ladder.rungs and left < 1.3 * pruning + 2 * judging:
-                step = ladder.teaching_step() if left > 3 * judging else None
-            if step is None:
+def fastest(trials: Sequence[Trial]) -> Trial | None:
+    """Of the students that passed, by the latency model."""
+    return min((t for t in trials if t.passed), key=lambda trial: (trial.share, trial.drop_share), default=None)
+
+
+def propose(trials: Sequence[Trial], last_chance: bool = False) -> Proposal | None:
+    """Smaller while students pass, and by more if there is room to spare. After a failure, back half way or more."""
+    if not trials:
+        return Proposal(None, FIRST_SHARE)
+    if len(trials) >= MOST_TRIALS:
+        return None
+    last, best = trials[-1], fastest(trials)
+    if last.passed:  # the drop grows about as the inverse square of the share
+        share = last.share * min(max(last.drop_share**0.5, LARGEST_STEP), SMALLEST_STEP)
+        hopeless = [trial.share for trial in trials if trial.share < last.share and trial.drop_share > WITHIN_REACH]
+        return Proposal(last, max(share, (last.share * max(hopeless, default=0)) ** 0.5))
+    tries = [trial.drop_share for trial in trials if trial.share == last.share]
+    gain = tries[-2] / tries[-1] if len(tries) > 1 else WITHIN_REACH
+    reach = max(gain, 1.1) if not last_chance else min(gain, 1.15) if best else 1  # a last trial must not be a bet
+    if last.drop_share <= reach and len(tries) < 4:
+        return Proposal(last, None)
+    above = best.share if best else 1.0
+    if last.share > 0.93 * above:  # no shape between the two is worth a trial
+        return _without_pruning(last)
+    hopeful = min(last.share * (last.drop_share / WITHIN_REACH) ** 0.5, SMALLEST_STEP * above)
+    return Proposal(best, max((above * last.share) ** 0.5, hopeful))
+
+
+def _without_pruning(last: Trial) -> Proposal | None:
+    return Proposal(last, None) if 1 < last.drop_share <= 2 * WITHIN_REACH - 1 else None
+
+
+def _try_students(search: Search, latency: Latency, baseline: Outcome) -> None:
+    job, students, trials = search.job, search.students, search.trials
+    pruning = students.pruning_seconds
+
+    def export(student: Any, path: Path) -> Path:
+        plan = int8.calibrated_plan(job, student, search.rows)
+        plan = plan.without([f"{name}.weight" for name in _float_layers(job, student, baseline)])
+        return Exporter(student, job.original.tokenizer).write(path, plan).path
+
+    while True:
+        left, length = search.left, max(search.seconds / PLANNED_TRIALS, 2.5 * (pruning + search.evaluating))
+        length = left if left < 1.5 * length else length
+        proposal = propose(trials, last_chance=length == left)
+        if proposal and trials and left < 1.3 * pruning + 2 * search.evaluating:
+            proposal = _without_pruning(trials[-1]) if left > 3 * search.evaluating else None
+        if proposal is None:
+            return
+        started = time.monotonic()
+        with progress.waiting(f"Trial {len(trials) + 1}: structured pruning"):
+            student = search.load(proposal.parent)
+            if proposal.share and (student := students.prune(student, latency, proposal.share)) is None:
                 return
-            number = len(ladder.rungs) + 1
-            with progress.waiting(f"Round {number}: pruning"):
-                student = storage.load(self._file(step.parent, ".h5")) if step.parent else self.model
-                if step.share is not None and (student := school.prune(student, latency, step.share)) is None:
-                    return
-            pruned = time.monotonic()
-            with progress.waiting(f"Round {number}: teaching"):
-                seconds = min(max(length - (pruned - started), length / 2), end - pruned) - judging
-                school.teach(student, seconds, again=step.share is None)
-            taught, shape = time.monotonic(), shape_of(student)
-            path = self._write(student, number, judge.rows)
-            strain, error = judge.strain(judge.outputs(path), min((rung.error for rung in ladder.rungs), default=1))
-            speed = judge.speed(path, self.workspace.draft / output.MODEL)
-            judging, spent = time.monotonic() - taught, time.monotonic() - started
-            pruning = pruning if step.share is None else pruned - started
-            sizes = shape.width, list(shape.heads), list(shape.units)
-            ladder.add(Rung(number, school.share(latency, shape), *sizes, strain, error, speed, spent))
-            self._tidy(ladder)
-            found = "close enough" if strain <= 1 else "too far from the original"
-            progress.notice(f"Round {number}: {speed:.1f}x the speed of int8, and {found} (strain {strain:.2f}).")
+        taken = time.monotonic() - started
+        pruning = taken if proposal.share else pruning
+        with progress.waiting(f"Trial {len(trials) + 1}: knowledge distillation"):
+            seconds = min(max(length - taken, length / 2), search.left) - search.evaluating
+            students.distil(student, seconds, again=not proposal.share)
+        search.record("distilled", student, students.share(latency, student), export=export)
+        for trial in trials[:-1]:
+            if trial is not fastest(trials):
+                search.discard(trial)
 
-    def _latency(self, judge: Judge) -> Latency:
-        def prices() -> Any:
-            with progress.waiting("Timing shapes"):
-                return measure_latency(self.model, judge.feeds(), self.options, self.original.backend.threads).prices
 
-        return Latency(self.workspace.remember("latency", prices), require_encoder(self.model).reads_first)
+def _int8_row_seconds(job: Job) -> float:
+    file = {"int8": job.original.using(job.draft / output.MODEL)}
+    times, rows = time_predictors(file, job.held_out, job.batch_size, seconds=0.5)
+    return float(times["int8"].sum() / rows)
 
-    def _write(self, student: Any, number: int, tuning: datasets.Dataset) -> Path:
-        storage.save(student, self._file(number, ".h5"))
-        plan = calibrated(student, self.original, tuning, self.options)
-        plan = plan.without([f"{name}.weight" for name in self._float_layers(student)])
-        return Exporter(student, self.original.tokenizer).write(self._file(number, ".onnx"), plan).path
 
-    def _float_layers(self, student: Any) -> tuple[str, ...]:
-        """Those of the int8 result. Narrowing spreads the outlier channels that they were kept for over all."""
-        if shape_of(student).width < shape_of(self.model).width:
-            return ()
-        return tuple(name for name in self.int8.float_layers if student.get_submodule(name).weight.numel())
+def _latency(search: Search) -> Latency:
+    """Fitted to typical calls of the graph. Large batches are cut down, since two dozen graphs hold their buffers."""
+    job, original = search.job, search.job.original
 
-    def _tidy(self, ladder: Ladder) -> None:
-        for rung in ladder.rungs[:-1]:
-            for suffix in (".h5", ".onnx") if rung is not ladder.best else ():
-                self._file(rung, suffix).unlink(missing_ok=True)
+    @progress.waiting("Timing shapes")
+    def prices(calls: int = 48, tokens: int = 1024) -> np.ndarray:
+        if job.batch_size == 1:
+            feeds = list(original.unpadded(search.rows, calls))
+        else:
+            texts = original.task.texts(search.rows)
+            feeds = [original.encode(texts[batch]) for batch in original.batches(texts, job.batch_size)[:calls]]
+            feeds = [{name: ids[: max(1, tokens // ids.shape[1])] for name, ids in feed.items()} for feed in feeds]
+        return measure_latency(job.model, feeds, int8.kernel_options(job), original.backend.threads).prices
 
-    def _file(self, rung: Rung | int, suffix: str) -> Path:
-        return self.workspace.folder / f"round-{rung if isinstance(rung, int) else rung.number}{suffix}"
+    return Latency(job.workspace.remember("latency", prices), require_encoder(job.model).reads_first)
 
-    def _unpruned(self, note: str) -> Outcome:
-        progress.notice(note)
-        return replace(self.int8, notes=(*self.int8.notes, note))
+
+def _float_layers(job: Job, student: Any, baseline: Outcome) -> tuple[str, ...]:
+    """Those of the int8 result. A smaller hidden size spreads the outlier channels that they were kept for over all."""
+    if shape_of(student).width < shape_of(job.model).width:
+        return ()
+    return tuple(name for name in baseline.float_layers if student.get_submodule(name).weight.numel())
+
+
+def _deliver(search: Search, trial: Trial) -> Any:
+    """Put a trial's files in the draft, and return its student."""
+    student, draft = search.load(trial), search.job.draft
+    for stale in draft.glob(f"{output.MODEL}*"):
+        stale.unlink()
+    for suffix, name in ((".onnx", output.MODEL), (".h5", output.PRUNED)):
+        shutil.copyfile(search.file(trial.number, suffix), draft / name)
+    student.config.to_json_file(draft / "config.json")
+    return student
+
+
+def _report_row(trial: Trial) -> dict[str, Any]:
+    return {**(trial.shape or {}), "speed": trial.speed}

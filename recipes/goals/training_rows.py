@@ -1,4 +1,4 @@
-"""Divide the training rows between those that a student learns from and those that judge it."""
+"""Split the rows into training rows, which a student learns from, and tuning rows, which estimate its drop."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ import numpy as np
 
 from recipes import progress
 from recipes.data import sample_queries, sample_rows
-from recipes.goals.workspace import Workspace
 from recipes.measure import Predictor
 from recipes.tasks import WindowedTask
 
-MOST_TOKENS = 2_000_000  # more than two cores can teach in an hour
+MOST_TOKENS = 2_000_000  # more than two cores can train on in an hour
 MOST_QUERIES = 10_000
-_RUN, _SHARED = 4, 0.3  # a row repeats the tuning rows if more than this share of its runs of four words is in them
+_NGRAM, _SHARED = 4, 0.3  # a row is a near duplicate if more than this share of its word 4-grams is in the tuning rows
 
 
 def usable(original: Predictor, rows: datasets.Dataset, seed: int) -> datasets.Dataset:
@@ -26,20 +25,13 @@ def usable(original: Predictor, rows: datasets.Dataset, seed: int) -> datasets.D
     return (sample_queries if task.by_query else sample_rows)(rows, int(MOST_TOKENS / (words + 2)) + 1, seed)
 
 
-def for_judging(
-    original: Predictor, pool: datasets.Dataset, workspace: Workspace, affordable: int, seed: int
-) -> tuple[int, datasets.Dataset, list[np.ndarray]]:
-    """How many tuning rows to ask for, which a resumed run keeps, and what ``divide`` then gives."""
-    most = len(original.task.sample(pool, 32 * original.task.tuning_rows, seed)) // 4
-    count = int(workspace.remember("judged-rows", lambda: min(most, affordable)))
-    with progress.waiting("Reading the training text"):
-        return (count, *divide(original, pool, count, seed)) if count else (0, pool, [])
-
-
-def divide(
+@progress.waiting("Reading the training text")
+def split(
     original: Predictor, pool: datasets.Dataset, count: int, seed: int
 ) -> tuple[datasets.Dataset, list[np.ndarray]]:
     """At most ``count`` tuning rows, and the tokens of the other texts, as ``DataAugmentation`` takes them."""
+    if not count:
+        return pool, []
     task, texts = original.task, pool.select_columns("text")[:]["text"]
     if task.by_query:
         tuning = task.sample(pool, count, seed)
@@ -53,17 +45,17 @@ def divide(
         tuning, taken = task.sample(pool.select(chosen, keep_in_memory=True)), np.isin(range(len(pool)), chosen)
     if taken.all():
         return tuning, []
-    others = _without_repeats(*(pool.select(np.flatnonzero(side), keep_in_memory=True) for side in (~taken, taken)))
+    others = _without_duplicates(*(pool.select(np.flatnonzero(side), keep_in_memory=True) for side in (~taken, taken)))
     if not len(others):
         return tuning, []
     return tuning, _tokens(original, task.texts(task.sample(others, MOST_QUERIES if task.by_query else None)), seed)
 
 
-def _without_repeats(rows: datasets.Dataset, tuning: datasets.Dataset) -> datasets.Dataset:
+def _without_duplicates(rows: datasets.Dataset, tuning: datasets.Dataset) -> datasets.Dataset:
     """A student that had read most of a tuning row would look better than it is. But if most rows are so alike, the
     rows to come will be too, and only copies go."""
-    seen = set().union(*map(_runs, _words(tuning)))
-    fresh = [i for i, runs in enumerate(map(_runs, _words(rows))) if len(runs & seen) <= _SHARED * len(runs)]
+    seen = set().union(*map(_ngrams, _words(tuning)))
+    fresh = [i for i, found in enumerate(map(_ngrams, _words(rows))) if len(found & seen) <= _SHARED * len(found)]
     if 2 * len(fresh) < len(rows):
         copies = set(map(tuple, _words(tuning)))
         fresh = [i for i, words in enumerate(_words(rows)) if tuple(words) not in copies]
@@ -77,8 +69,8 @@ def _words(rows: datasets.Dataset) -> Iterator[list[str]]:
             yield [word for text in texts for word in (text.split() if isinstance(text, str) else text or ())]
 
 
-def _runs(words: list[str]) -> set[int]:
-    return {hash(tuple(words[i : i + _RUN])) for i in range(max(1, len(words) - _RUN + 1))}
+def _ngrams(words: list[str]) -> set[int]:
+    return {hash(tuple(words[i : i + _NGRAM])) for i in range(max(1, len(words) - _NGRAM + 1))}
 
 
 def _tokens(original: Predictor, texts: datasets.Dataset, seed: int) -> list[np.ndarray]:

@@ -1,25 +1,21 @@
-"""Trainer's checkpoints, kept in the cache folder so that the same call goes on from where a killed one stopped."""
+"""Trainer's checkpoints, kept in the resume cache so that the same call goes on from where a killed one stopped."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import datasets
 import filelock
 import safetensors.torch
 import torch
 import transformers
-from torch import Tensor
 
-from recipes import __version__, files, machine, processes, progress
+from recipes import cache, files, machine, processes, progress
 from recipes.errors import InputError
 from recipes.models.checkpoint import TRANSFORMERS_5
 from recipes.training.running import run_trainer
@@ -27,18 +23,6 @@ from recipes.training.running import run_trainer
 SECONDS = 300.0  # between checkpoints
 _WHOLE = "whole"  # an empty file, written once every process has saved its part
 _SETTINGS = ("learning_rate", "max_steps", "num_train_epochs", "train_batch_size", "world_size", "bf16", "seed")
-
-
-def digest(settings: Any, tensors: Iterable[Tensor], splits: Iterable[datasets.Dataset]) -> str:
-    """A key for work in progress, which changes with any of these and with the release."""
-    found = hashlib.sha256(json.dumps([__version__, settings], default=str).encode())
-    for tensor in tensors:
-        found.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-    for rows in splits:
-        found.update(str(len(rows)).encode())
-        for chunk in rows.iter(4096):
-            found.update(json.dumps(chunk).encode())
-    return found.hexdigest()[:24]
 
 
 def run_resumably(trainer: transformers.Trainer, what: str, *settings: Any, until: ExitStack | None = None) -> Any:
@@ -50,7 +34,7 @@ def run_resumably(trainer: transformers.Trainer, what: str, *settings: Any, unti
         return run_trainer(trainer, what)
     with ExitStack() as own:
         stack = until or own
-        key = stack.enter_context(_claim(_key(trainer, settings))) if processes.is_main_process() else None
+        key = _claim(stack, _key(trainer, settings)) if processes.is_main_process() else None
         trainer.add_callback(_SameOrder())
         if (key := processes.from_each(key)[0]) is None:
             return run_trainer(trainer, what)
@@ -66,7 +50,7 @@ def run_resumably(trainer: transformers.Trainer, what: str, *settings: Any, unti
 def _removed_on_success(folder: Path) -> Iterator[None]:
     yield
     processes.wait_for_all()
-    shutil.rmtree(folder, ignore_errors=True)
+    cache.Entry(folder).remove()
 
 
 def _root() -> Path:
@@ -79,24 +63,19 @@ def _key(trainer: transformers.Trainer, settings: Any) -> str:
     arguments = [getattr(trainer.args, name) for name in _SETTINGS]
     frozen = [name for name, parameter in trainer.model.named_parameters() if not parameter.requires_grad]
     tensors = (tensor for model in models for tensor in model.state_dict().values())
-    return digest([settings, described, arguments, frozen, torch.__version__], tensors, [trainer.train_dataset])
+    return cache.digest([settings, described, arguments, frozen, torch.__version__], tensors, [trainer.train_dataset])
 
 
-@contextmanager
-def _claim(key: str) -> Iterator[str | None]:
-    """The key, under a lock; or None, since training without checkpoints is better than none."""
-    with ExitStack() as stack:
-        claimed = None
-        files.expire(machine.cache_folder())
-        try:
-            _root().mkdir(parents=True, exist_ok=True)
-            stack.enter_context(files.locked(_root() / f"{key}.lock"))
-            claimed = key
-        except filelock.Timeout:
-            progress.notice("The same training is running elsewhere, so this run keeps no checkpoints.")
-        except OSError as error:
-            progress.notice(f"Can't keep checkpoints in {_root()} ({error.strerror}). Set RECIPES_CACHE to keep them.")
-        yield claimed
+def _claim(stack: ExitStack, key: str) -> str | None:
+    """The key, locked until ``stack`` closes; or None, since training without checkpoints is better than none."""
+    try:
+        stack.enter_context(cache.claim("training", key))
+        return key
+    except filelock.Timeout:
+        progress.notice("The same training is running elsewhere, so this run keeps no checkpoints.")
+    except OSError as error:
+        progress.notice(f"Can't keep checkpoints in {_root()} ({error.strerror}). Set RECIPES_CACHE to keep them.")
+    return None
 
 
 def _last_checkpoint(folder: Path) -> Path | None:

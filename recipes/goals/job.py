@@ -1,0 +1,100 @@
+"""What a goal is given, what it gives back, and the place where it works."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import filelock
+import numpy as np
+
+from recipes import cache, files, machine
+from recipes.errors import InputError
+from recipes.goals.budget import Budget
+from recipes.goals.busy import watch_cores
+from recipes.measure import Predictor, score
+from recipes.measure.quality import verdict
+
+DRAFT = "draft"  # the folder of the workspace in which the files for `out` are put together
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call of ``compress``, with its arguments checked and its model and rows loaded."""
+
+    model: Any  # in float; no goal changes it
+    original: Predictor  # that model behind its tokenizer and task
+    train: datasets.Dataset  # the rows that a goal may learn from and make choices on
+    tuning: datasets.Dataset  # a sample of those, which is all that int8 needs
+    held_out: datasets.Dataset
+    reference: np.ndarray  # the original's outputs for the held-out rows
+    budget: Budget
+    workspace: cache.Entry
+    max_drop: float
+    max_mb: float | None
+    batch_size: int
+    batch_invariant: bool
+    seed: int
+
+    @property
+    def draft(self) -> Path:
+        return self.workspace.folder / DRAFT
+
+    @property
+    def labelled(self) -> bool:
+        """Whether ``max_drop`` is measured against labels, and not against the original's predictions."""
+        return "label" in self.held_out.features
+
+    def check(self, model: Any, batch_size: int = 1) -> tuple[np.ndarray, float | None]:
+        """A model's or a file's outputs for the held-out rows, and what it lost there if its verdict is ``missed``.
+
+        Such a model is not delivered, which is the only choice that the held-out rows make.
+        """
+        variants = {"original": self.original, "result": self.original.using(model)}
+        outputs = variants["result"].predict(self.held_out, batch_size, "Scoring the result")
+        row = score(variants, self.held_out, outputs={"original": self.reference, "result": outputs})[-1]
+        assert row.change is not None and row.interval is not None
+        return outputs, -row.change if verdict(row.change, row.interval, self.max_drop) == "missed" else None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the report says about the model that a goal has left in the draft."""
+
+    notes: tuple[str, ...] = ()
+    writer: str | None = None  # of the ONNX graph
+    float_layers: tuple[str, ...] = ()
+    candidates: tuple[dict[str, Any], ...] = ()
+    tuning_rows: int = 0  # that the choices were made on
+    outputs: np.ndarray | None = None  # for the held-out rows, if the goal has them already
+
+
+@contextmanager
+def open_workspace(key: str, out: Path, threads: int | None = None) -> Iterator[cache.Entry]:
+    """Hold the lock on ``out`` and an entry of the resume cache. The entry outlives an exception, without its draft.
+
+    Meanwhile there is a notice if other programs take the cores that ``threads`` need.
+    """
+    place = hashlib.sha256(bytes(out.resolve())).hexdigest()[:16]
+    with files.sole_writer(out), ExitStack() as stack:
+        try:
+            workspace = stack.enter_context(cache.claim("work", f"{place}-{key}"))
+        except filelock.Timeout:
+            raise InputError(f"Another run is writing to {out}. Wait for it to end, or pass another out.") from None
+        except OSError as error:
+            raise InputError(
+                f"Can't write to {machine.cache_folder()} ({error.strerror}). Set RECIPES_CACHE to another folder."
+            ) from error
+        for draft in workspace.folder.parent.glob(f"{place}-*/{DRAFT}"):  # left by a run that was killed
+            shutil.rmtree(draft, ignore_errors=True)
+        stack.callback(shutil.rmtree, workspace.folder / DRAFT, ignore_errors=True)
+        (workspace.folder / DRAFT).mkdir(parents=True, exist_ok=True)
+        with watch_cores(threads or machine.usable_cores()):
+            yield workspace
+        workspace.remove()

@@ -1,0 +1,110 @@
+"""Make a student of a model by structured pruning, and distil the model into it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from recipes import machine
+from recipes.models.shapes import Shape, head_size, require_encoder, shape_of
+from recipes.prune.encoder import (
+    CalibrationStatistics,
+    Latency,
+    Ranking,
+    allocate,
+    collect_statistics,
+    rank_sublayers,
+    refit,
+)
+from recipes.prune.encoder.principal_components import projections
+from recipes.training import packed
+from recipes.training.augmentation import DataAugmentation
+from recipes.training.cached_teacher import Teacher
+from recipes.training.objective import Objective
+
+TEACHER_SHARE = 1 / 3  # of the time for distillation, in which the teacher reads new text
+MOST_MEMORY = 2e9  # bytes of cached teacher outputs
+MOST_CALIBRATION_BATCHES = 12
+_CALIBRATION_SHARE = 0.02  # of all the time, for the original's calibration statistics
+_CALIBRATION_PASSES, _RANKING_PASSES = 7, 30  # in forward passes: a batch's statistics and refit, and the ranking
+_HIDDEN_SIZE_POWER = 0.6  # a model with a share s of the time does best at about s to this power of the hidden size
+_NARROWER_ALLOWANCE = 1.25  # distillation repairs a smaller hidden size sooner than the loss of heads and neurons
+
+
+class Students:
+    def __init__(
+        self, model: Any, texts: Sequence[np.ndarray], special: Collection[int], seconds: float, seed: int = 0
+    ) -> None:
+        """``texts`` and ``special`` are for data augmentation, and ``seconds`` is the time for the whole search."""
+        encoder = require_encoder(model)
+        self.model, self.batches = model, DataAugmentation(texts, encoder, special, seed).batches()
+        with torch.no_grad(), packed.quick_precision():
+            packed.forward(encoder, batch := next(self.batches))
+            before = time.perf_counter()
+            packed.forward(encoder, batch)
+        self.pass_seconds = time.perf_counter() - before
+        affordable = _CALIBRATION_SHARE * seconds / (_CALIBRATION_PASSES * self.pass_seconds)
+        self.calibration_batches = int(np.clip(affordable, 2, MOST_CALIBRATION_BATCHES))
+        passes = _CALIBRATION_PASSES * self.calibration_batches + _RANKING_PASSES
+        self.pruning_seconds = self.pass_seconds * passes + 4  # a guess
+
+    @cached_property
+    def teacher(self) -> Teacher:
+        memory = min(MOST_MEMORY, machine.free_memory() / 4)
+        objective = Objective.of(self.model, self._statistics.outputs)
+        teacher = Teacher(self.model, self.batches, projections(self._statistics), objective, memory)
+        for _ in range(self.calibration_batches):
+            teacher.prepare(0)
+        return teacher
+
+    def prune(self, parent: Any, latency: Latency, share: float, narrower: bool = True) -> Any | None:
+        """A new model that takes this share of the original's time, or a little more if no shape is that quick.
+
+        None if there is nothing left to remove. Without ``narrower`` it keeps its hidden size, and any share goes.
+        """
+        statistics = self._statistics if parent is self.model else self._calibrate(parent)
+        rankings = self._rankings if parent is self.model else rank_sublayers(parent, statistics)
+        whole, now, step = shape_of(self.model), shape_of(parent), head_size(self.model.config)
+        hidden_sizes = [now.width]
+        if narrower:
+            ideal = step * max(1, round(whole.width * share**_HIDDEN_SIZE_POWER / step))
+            hidden_sizes = sorted({now.width, min(now.width, ideal)})
+            # In a small model most of the time is fixed, so a trial takes at most three quarters of the rest.
+            bare = Shape(hidden_sizes[0], (1, *[0] * (len(now.heads) - 1)), (0,) * len(now.units))
+            share = max(share, (0.75 * latency(bare) + 0.25 * latency(now)) / latency(whole))
+        best, least = None, np.inf
+        for hidden_size in hidden_sizes:
+            chosen = allocate(rankings, latency, hidden_size, share * latency(whole))
+            if chosen is not None and chosen[1] != now:
+                student = refit(parent, statistics, rankings, chosen[1])
+                error = self.teacher.error(student) if len(hidden_sizes) > 1 else 0
+                if best is None or error * _NARROWER_ALLOWANCE < least:
+                    best, least = student, error
+        return best
+
+    def distil(self, student: Any, seconds: float, again: bool = False) -> None:
+        """``student`` is changed. ``again`` halves the learning rate, for one that has just been distilled into."""
+        end = time.monotonic() + seconds
+        self.teacher.prepare(TEACHER_SHARE * seconds)
+        if (left := end - time.monotonic()) > 0:
+            self.teacher.distil(student, left, 0.5 if again else 1)
+
+    def share(self, latency: Latency, student: Any) -> float:
+        return latency(shape_of(student)) / latency(shape_of(self.model))
+
+    @cached_property
+    def _statistics(self) -> CalibrationStatistics:
+        return self._calibrate(self.model)
+
+    @cached_property
+    def _rankings(self) -> list[Ranking]:
+        return rank_sublayers(self.model, self._statistics)
+
+    def _calibrate(self, model: Any) -> CalibrationStatistics:
+        return collect_statistics(model, list(islice(self.batches, self.calibration_batches)))
