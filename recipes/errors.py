@@ -11,7 +11,7 @@ from typing import Any
 
 
 class InputError(ValueError):
-    """Something the caller can mend. The message names the cause and the fix."""
+    """Something the caller can fix. The message names the cause and the fix."""
 
 
 class AccuracyWarning(UserWarning):

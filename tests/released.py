@@ -79,6 +79,8 @@ def imported_names(root):
     texts += [path.read_text("utf-8") for path in root.glob("notebooks/**/*.py")]
     texts += ["\n".join("".join(c["source"]) for c in code_cells(root / name)) for name in notebook_parameters(root)]
     found = set()
+    for page in root.glob("docs/reference.md"):
+        found |= set(re.findall(r"`(recipes[\w.]*)\.(\w+)`", page.read_text("utf-8")))
     for text in texts:
         for module, names in re.findall(r"^ *from (recipes[\w.]*) import (\([^)]*|[\w, ]+)", text, re.MULTILINE):
             for name in re.findall(r"(\w+)(?: as \w+)?", names):

@@ -1,6 +1,7 @@
 """The manual's code runs, a page at a time and in order, with a tiny model and little time."""
 
 import contextlib
+import pkgutil
 import re
 import shlex
 import shutil
@@ -14,6 +15,7 @@ import scipy
 import torch
 import transformers
 from links import dead_links
+from test_methods import METHODS
 from tiny import make_model
 
 import recipes
@@ -119,3 +121,11 @@ def test_the_readme_lists_every_page_and_lesson():
     listed = (ROOT / "README.md").read_text(encoding="utf-8")
     wanted = [path.relative_to(ROOT).as_posix() for path in (*PAGES[1:], *ROOT.glob("notebooks/[0-9]*.ipynb"))]
     assert not [name for name in wanted if f"]({name})" not in listed]
+
+
+def test_the_reference_lists_the_front_door_and_every_method_and_its_names_exist():
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    names = set(re.findall(r"`(recipes\.[\w.]+)`", page))
+    assert names >= {f"recipes.{name}" for name in recipes.__all__}
+    assert all(callable(pkgutil.resolve_name(name)) for name in names)
+    assert sorted(re.findall(r"\| `(\w+/\w+)\.py`", page)) == METHODS
