@@ -21,11 +21,11 @@ ALIASES = {
     "tensor.remembered": "tensor.attached_codes",
     # prune and training
     "prune.structured": "prune.encoder",
-    "prune.structured:Survey": "prune.encoder:CalibrationStatistics",
-    "prune.structured:survey": "prune.encoder:collect_statistics",
-    "prune.structured.moments": "prune.encoder.moments",
-    "prune.structured.moments:Survey": "prune.encoder:CalibrationStatistics",
-    "prune.structured.moments:survey": "prune.encoder:collect_statistics",
+    "prune.structured:Survey": "training.calibration:CalibrationStatistics",
+    "prune.structured:survey": "training.calibration:collect_statistics",
+    "prune.structured.moments": "training.calibration",
+    "prune.structured.moments:Survey": "training.calibration:CalibrationStatistics",
+    "prune.structured.moments:survey": "training.calibration:collect_statistics",
     "training.corpus:Corpus": "training.augmentation:DataAugmentation",
     "training.gradients": "training.calibration",
     # quantize
@@ -70,18 +70,24 @@ class _Loader(SourceFileLoader):
         names["__getattr__"] = functools.partial(_find, place)
         if any(old.startswith(f"{place}.") for old in ALIASES):
             names.setdefault("__path__", [])  # it was a package, and its modules are imported through it
-        moved = [old.partition(":")[2] for old in ALIASES if old.startswith(f"{place}:")]
-        if place in ALIASES:
-            moved += _public_names(import_module(f"recipes.{ALIASES[place]}"))
-        names["__all__"] = list(dict.fromkeys([*_public_names(module), *moved]))
+        if "__all__" in names:
+            names["__all__"] = [*names["__all__"], *_moved_names(place)]
 
 
-def _public_names(module: ModuleType) -> list[str]:
-    return list(vars(module).get("__all__") or (name for name in vars(module) if not name.startswith("_")))
+def _moved_names(place: str) -> list[str]:
+    moved = [old.partition(":")[2] for old in ALIASES if old.startswith(f"{place}:")]
+    return moved + (_public_names(ALIASES[place]) if place in ALIASES else [])
+
+
+def _public_names(place: str) -> list[str]:
+    names = vars(import_module(f"recipes.{place}"))
+    return list(names.get("__all__") or (name for name in names if not name.startswith("_")))
 
 
 @functools.cache
 def _find(place: str, name: str) -> Any:
+    if name == "__all__":  # not made on import, when the new place may be what is importing the old one
+        return [*_public_names(place), *_moved_names(place)]
     if new := ALIASES.get(f"{place}:{name}"):
         module, _, name = new.partition(":")
         return _with_released_parameters(getattr(import_module(f"recipes.{module}"), name))
