@@ -75,7 +75,7 @@ def test_metric_chooses_what_max_drop_guards(tokenizer):
     ],
 )
 def test_bad_requests_are_refused_before_the_long_work(trained, tmp_path, monkeypatch, options, message):
-    monkeypatch.setattr("recipes.goals.pipeline.Exporter", None)
+    monkeypatch.setattr("recipes.goals.int8.Exporter", None)
     with pytest.raises(InputError, match=message):
         recipes.compress(trained, "sample", out=tmp_path, **options)
 
@@ -136,7 +136,7 @@ def test_warnings_and_a_fallback_are_announced_before_the_long_work(model, token
 
     model.__class__ = Subclass
     monkeypatch.setenv("RECIPES_PROGRESS", "1")
-    monkeypatch.setattr("recipes.goals.pipeline.Exporter", stop)
+    monkeypatch.setattr("recipes.goals.int8.Exporter", stop)
     with pytest.raises(KeyboardInterrupt):
         recipes.compress(model, "sample", tokenizer=tokenizer, label_names=["positive", "negative"], out=tmp_path)
     said = capsys.readouterr().err

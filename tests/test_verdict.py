@@ -13,7 +13,7 @@ from tiny import make_model
 
 import recipes
 from recipes import InputError, cli
-from recipes.goals.hashing import function_hash
+from recipes.cache import function_hash
 from recipes.measure import Predictor, Row, TorchBackend, compare, plots, render
 from recipes.measure.quality import bootstrap, cost_of_a_row, decide, paired_interval
 from recipes.tasks import find_task
