@@ -14,7 +14,6 @@ from recipes import InputError
 from recipes.models.shapes import require_encoder
 from recipes.prune import measure_curvature
 from recipes.prune.encoder import collect_statistics
-from recipes.prune.encoder.principal_components import projections
 from recipes.quantize import smoothing_scales
 from recipes.quantize.gptq import two_sided_gptq
 from recipes.quantize.post_training import GPTQQuantizer, fine_tune_scales, gptq, round_to_nearest
@@ -22,7 +21,6 @@ from recipes.runtime.smoothquant_scales import noted_scales, store_scales
 from recipes.tensor import quantized_weights
 from recipes.training.augmentation import DataAugmentation
 from recipes.training.cached_teacher import Teacher
-from recipes.training.objective import Objective
 
 
 def normal(*shape, seed=0):
@@ -90,7 +88,7 @@ def quantizer(model, batches, texts):
 @pytest.fixture
 def teacher(model, batches):
     statistics = collect_statistics(model, list(islice(batches, 2)))
-    teacher = Teacher(model, batches, projections(statistics), Objective.of(model), memory=1e8)
+    teacher = Teacher(model, batches, statistics, memory=1e8)
     for _ in range(2):
         teacher.prepare(0)  # one batch each time
     return teacher

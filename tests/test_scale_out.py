@@ -14,7 +14,7 @@ import torch
 
 from recipes import machine
 from recipes.models import load_checkpoint
-from recipes.training import resuming
+from recipes.training import resuming, run_trainer
 
 BATCH_SIZE = 16
 
@@ -130,14 +130,13 @@ def test_training_goes_ahead_on_a_full_disk(trained, interrupt, monkeypatch, cap
 
 def test_a_weight_that_is_a_view_is_kept_in_a_checkpoint(trained, interrupt, monkeypatch):
     """transformers loads some fused projections so."""
-    run = resuming.run_trainer
 
     def with_a_view(trainer, *rest):
         weight = trainer.model.classifier.weight
         weight.data = weight.data.repeat(2, 1)[: len(weight)]
-        return run(trainer, *rest)
+        return run_trainer(trainer, *rest)
 
-    monkeypatch.setattr(resuming, "run_trainer", with_a_view)
+    monkeypatch.setattr("recipes.training.trainer.run_trainer", with_a_view)
     saved = interrupt(100)
     launched.fine_tuning(trained, 48)
     assert saved == [1, 3, 5]

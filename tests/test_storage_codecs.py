@@ -19,8 +19,7 @@ from scipy import sparse
 from torch import nn
 
 import recipes
-from recipes.quantize.post_training.encoder import assign
-from recipes.quantize.post_training.linear import by_rows
+from recipes.quantize.post_training import assign, by_rows
 from recipes.storage import csr, describe, entries, entropy_bytes, entropy_coding
 from recipes.tensor import LowRank
 

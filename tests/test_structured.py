@@ -16,12 +16,10 @@ from recipes import InputError
 from recipes.models import load_checkpoint
 from recipes.models.shapes import Shape, require_encoder, shape_of
 from recipes.prune.encoder import Latency, Ranking, allocate, collect_statistics, rank_sublayers, refit
-from recipes.prune.encoder.moments import Moments
-from recipes.prune.encoder.principal_components import projections
 from recipes.prune.structured import rank
 from recipes.training import cached_teacher, packed
 from recipes.training.augmentation import DataAugmentation
-from recipes.training.objective import Objective
+from recipes.training.calibration import Moments
 
 UNEVEN = Shape(32, (3, 0, 1), (16, 48, 0))
 NARROW = Shape(16, (2, 3, 0), (0, 32, 16))
@@ -163,7 +161,7 @@ def test_augmented_texts_keep_their_special_tokens_and_are_never_longer(model, t
 def test_distillation_brings_a_student_closer_on_new_text_within_the_memory_given(model, texts, monkeypatch):
     monkeypatch.setattr(cached_teacher, "MOST_STEPS", 80)
     stream, found = iter(batches(model, texts, 80)), collect_statistics(model, batches(model, texts))
-    teacher = cached_teacher.Teacher(model, stream, projections(found), Objective.of(model), memory=2e6)
+    teacher = cached_teacher.Teacher(model, stream, found, memory=2e6)
     student = refit(model, found, rank_sublayers(model, found), Shape(8, (1, 0), (0, 0)))
     untrained = refit(model, found, rank_sublayers(model, found), shape_of(student))
     teacher.prepare(60)
@@ -176,7 +174,7 @@ def test_distillation_brings_a_student_closer_on_new_text_within_the_memory_give
 def test_distilling_from_cached_outputs_is_silent_and_leaves_the_random_state_alone(model, texts, monkeypatch, capsys):
     monkeypatch.setattr(cached_teacher, "MOST_STEPS", 4)
     found = collect_statistics(model, batches(model, texts))
-    teacher = cached_teacher.Teacher(model, iter(found.batches), projections(found), Objective.of(model), memory=2e6)
+    teacher = cached_teacher.Teacher(model, iter(found.batches), found, memory=2e6)
     student, before = pruned(model, texts, Shape(8, (1, 0), (0, 0))), torch.get_rng_state()
     teacher.prepare(60)
     assert teacher.distil(student, 60) and torch.equal(torch.get_rng_state(), before) and not any(capsys.readouterr())

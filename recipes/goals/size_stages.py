@@ -17,7 +17,7 @@ from recipes.goals.int8 import smoothquant_scales
 from recipes.goals.search import Search, Trial
 from recipes.goals.students import TEACHER_SHARE
 from recipes.models.shapes import head_size, shape_of
-from recipes.prune.encoder.latency import weight_count
+from recipes.prune.latency import weight_count
 from recipes.quantize.post_training import GPTQQuantizer, fine_tune_scales, round_to_nearest
 from recipes.runtime.smoothquant_scales import store_scales
 from recipes.training.packed import Batch

@@ -13,20 +13,11 @@ import torch
 
 from recipes import machine
 from recipes.models.shapes import Shape, head_size, require_encoder, shape_of
-from recipes.prune.encoder import (
-    CalibrationStatistics,
-    Latency,
-    Ranking,
-    allocate,
-    collect_statistics,
-    rank_sublayers,
-    refit,
-)
-from recipes.prune.encoder.principal_components import projections
+from recipes.prune.encoder import Latency, Ranking, allocate, collect_statistics, rank_sublayers, refit
 from recipes.training import packed
 from recipes.training.augmentation import DataAugmentation
 from recipes.training.cached_teacher import Teacher
-from recipes.training.objective import Objective
+from recipes.training.calibration import CalibrationStatistics
 
 TEACHER_SHARE = 1 / 3  # of the time for distillation, in which the teacher reads new text
 MOST_MEMORY = 2e9  # bytes of cached teacher outputs
@@ -57,8 +48,7 @@ class Students:
     @cached_property
     def teacher(self) -> Teacher:
         memory = min(MOST_MEMORY, machine.free_memory() / 4)
-        objective = Objective.of(self.model, self._statistics.outputs)
-        teacher = Teacher(self.model, self.batches, projections(self._statistics), objective, memory)
+        teacher = Teacher(self.model, self.batches, self._statistics, memory)
         for _ in range(self.calibration_batches):
             teacher.prepare(0)
         return teacher

@@ -3,10 +3,9 @@
 ``pipeline`` and ``gradual`` apply the three unstructured ones to a model, and ``encoder`` applies the last.
 """
 
-from recipes.prune.curvature import measure_curvature
-from recipes.prune.gradual import GradualPruning
+from recipes.prune.gradual import GradualPruning, distil
 from recipes.prune.magnitude import cubic_density, keep_top
-from recipes.prune.pipeline import distil, prune_model, prune_second_order, saliency
+from recipes.prune.pipeline import measure_curvature, prune_model, prune_second_order, saliency
 from recipes.prune.selection import encoder_density, encoder_layers
 
 __all__ = [

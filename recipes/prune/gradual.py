@@ -1,8 +1,9 @@
-"""Gradual pruning: a Trainer callback that applies magnitude or movement pruning to a model as it trains."""
+"""Gradual pruning: a Trainer callback that prunes by magnitude or movement, and distillation with that callback."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,9 @@ from recipes.prune.magnitude import cubic_density, keep_top, magnitude_masks
 from recipes.prune.movement import update_masks
 from recipes.prune.selection import check_target, encoder_layers
 from recipes.prune.sparse_product import SparseMaskedLinear
+from recipes.training import Examples
+from recipes.training.distillation import HIDDEN_WEIGHT
+from recipes.training.trainer import launched, train
 
 METHODS = ("magnitude", "movement")
 _EVERY = 4  # steps between new masks
@@ -116,3 +120,39 @@ class GradualPruning(transformers.TrainerCallback):
         self.fixed = True
         for scores in self.scores():
             scores.requires_grad_(False)
+
+
+def distil(
+    pruning: GradualPruning,
+    teacher: Any,
+    examples: Examples,
+    steps: int,
+    *,
+    batch_size: int = 32,
+    learning_rate: float = 1e-4,
+    hidden_weight: float = HIDDEN_WEIGHT,
+    seed: int = 0,
+    until: ExitStack | None = None,
+) -> Any:
+    """Train and prune ``pruning.model`` towards ``teacher``, and return it. Embeddings stay as they are.
+
+    ``until`` keeps the training checkpoint, as in ``train``.
+    """
+    student = pruning.model.to(launched().device)
+    for module in student.modules():
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(not isinstance(module, nn.Embedding))
+    return train(
+        student,
+        examples.inputs,
+        batch_size,
+        {"max_steps": steps, "warmup_steps": 0.05, "seed": seed},
+        key=(pruning.density, pruning.scope, pruning.floor, pruning.ramp, learning_rate, hidden_weight),
+        until=until,
+        teacher=teacher,
+        outputs=examples.outputs,
+        hidden_weight=hidden_weight,
+        processing_class=examples.tokenizer,
+        callbacks=[pruning],
+        optimizers=(pruning.optimizer(learning_rate), None),
+    ).requires_grad_()

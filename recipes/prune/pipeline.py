@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from recipes import processes, progress
@@ -18,14 +19,14 @@ from recipes.data import Data, load_data, sample_rows
 from recipes.errors import InputError, python_number, require_counts, require_positive, require_seed, unknown
 from recipes.models import Checkpoint, Model, answers_questions, for_inference, load_checkpoint
 from recipes.prune import second_order
-from recipes.prune.curvature import Curvature, measure_curvature
-from recipes.prune.gradual import METHODS, GradualPruning
+from recipes.prune.gradual import METHODS, GradualPruning, distil
 from recipes.prune.magnitude import keep_top
+from recipes.prune.second_order import Curvature, factor
 from recipes.prune.selection import check_target, encoder_density, encoder_layers
 from recipes.training import Examples
-from recipes.training.distillation import HIDDEN_WEIGHT
-from recipes.training.running import launched, require_empty, save_checkpoint
-from recipes.training.trainer import train
+from recipes.training.calibration import ForwardPass, Moments, calibrate
+from recipes.training.distillation import HIDDEN_WEIGHT, task_logits
+from recipes.training.trainer import launched, require_empty, save_checkpoint
 
 FLOOR = 0.05  # under the global threshold, each matrix keeps at least this share of the density
 HEAD_START = 1.5  # a gradual method begins at this many times the final density
@@ -111,6 +112,32 @@ def prune_model(
     return pruned
 
 
+def measure_curvature(
+    model: Any, batches: Iterable[Mapping[str, Tensor]], outputs: Sequence[str] = ("logits",), seed: int = 0
+) -> dict[str, Curvature]:
+    """Each layer's K-FAC factors, for a model in eval mode on any device. ``batches`` are the calibration set."""
+    layers = encoder_layers(model)
+
+    def forward(batch: Mapping[str, Tensor]) -> ForwardPass:
+        inputs = {name: value.to(model.device) for name, value in batch.items()}
+        logits = task_logits(model(**inputs, return_dict=True), outputs, mask := inputs["attention_mask"])
+        bar.update(int(mask.sum()))
+        return ForwardPass(torch.stack(logits, dim=1) if len(logits) > 1 else logits[0], mask.bool())
+
+    with progress.bar("Collecting calibration statistics", None, "token") as bar:
+        moments, _ = calibrate(model, batches, forward, layers.values(), seed)
+    with progress.waiting("Factoring the Hessians"):
+        return {name: _curvature(layer, moments.pop(layer, None)) for name, layer in layers.items()}
+
+
+def _curvature(layer: nn.Linear, moments: Moments | None) -> Curvature:
+    moments = moments or Moments(layer.in_features, layer.out_features)  # the model may never have called the layer
+    fisher, hessian, mean = (x.to(layer.weight) for x in (moments.curvature(), moments.covariance(), moments.mean()))
+    if layer.bias is None:  # nothing can absorb the inputs' mean, so it counts in the Hessian
+        hessian, mean = hessian + torch.outer(mean, mean), torch.zeros_like(mean)
+    return Curvature(factor(fisher, floor=0.1, damping=0.1), factor(hessian, floor=1e-3, damping=0.03), mean)
+
+
 def prune_second_order(
     model: nn.Module,
     curvature: Mapping[str, Curvature],
@@ -130,41 +157,6 @@ def saliency(model: nn.Module, curvature: Mapping[str, Curvature]) -> dict[str, 
     """By layer name, the root of the loss from removing each weight with no refit, not even of the bias."""
     layers = encoder_layers(model).items()
     return {name: second_order.saliency(layer.weight.detach(), curvature[name]) for name, layer in layers}
-
-
-def distil(
-    pruning: GradualPruning,
-    teacher: Any,
-    examples: Examples,
-    steps: int,
-    *,
-    batch_size: int = 32,
-    learning_rate: float = 1e-4,
-    hidden_weight: float = HIDDEN_WEIGHT,
-    seed: int = 0,
-    until: ExitStack | None = None,
-) -> Any:
-    """Train and prune ``pruning.model`` towards ``teacher``, and return it. Embeddings stay as they are.
-
-    ``until`` keeps the training checkpoint, as in ``run_resumably``.
-    """
-    student = pruning.model.to(launched().device)
-    for module in student.modules():
-        for parameter in module.parameters(recurse=False):
-            parameter.requires_grad_(not isinstance(module, nn.Embedding))
-    return train(
-        student,
-        examples.inputs,
-        {"batch_size": batch_size, "max_steps": steps, "warmup_steps": 0.05, "seed": seed},
-        key=(pruning.density, pruning.scope, pruning.floor, pruning.ramp, learning_rate, hidden_weight),
-        until=until,
-        teacher=teacher,
-        outputs=examples.outputs,
-        hidden_weight=hidden_weight,
-        processing_class=examples.tokenizer,
-        callbacks=[pruning],
-        optimizers=(pruning.optimizer(learning_rate), None),
-    ).requires_grad_()
 
 
 def _check(density: float, start: float | None, method: str, steps: int, hidden: float) -> None:

@@ -24,6 +24,7 @@ Departures from Boza: that loss has ``H`` alone, and takes one layer at a time. 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,33 +34,53 @@ FALLING = 0.7  # the share of the rounds in which the density falls. The rest re
 RHO = 0.5  # ADMM's penalty, which is of the order of the rescaled factors' mean eigenvalue, 1
 
 Tensors = Mapping[str, Tensor]  # by the name of the layer
-# A matrix M as (scale, eigenvalues, eigenvectors): the root of its diagonal, and eigh(M / outer(scale, scale)).
-Factor = tuple[Tensor, Tensor, Tensor]
-# G, H and the mean of x. For a layer without a bias, H is not centred and the mean is zero.
-Curvature = tuple[Factor, Factor, Tensor]
+
+
+class Factor(NamedTuple):
+    """``G`` or ``H`` as ``U @ basis @ diag(values) @ basis.T @ U``, with ``U = diag(units)``."""
+
+    units: Tensor  # the diagonal scale: the matrix divided by it on both sides has ones on its diagonal
+    values: Tensor  # the eigenvalues of that scaled matrix
+    basis: Tensor  # its eigenvectors, as columns
+
+
+class Curvature(NamedTuple):
+    outputs: Factor  # G
+    inputs: Factor  # H
+    mean: Tensor  # of the inputs, which a bias can absorb. For a layer without one it is zero, and H is not centred.
+
+
+def factor(matrix: Tensor, floor: float = 0, damping: float = 0) -> Factor:
+    """A calibration set misses many directions, and those must not look free. So the diagonal gains ``floor`` times its
+    mean, and the eigenvalues move ``damping`` of the way to 1."""
+    diagonal = matrix.diagonal().clamp(min=0)
+    scale = (diagonal + floor * diagonal.mean() + 1e-20).sqrt()
+    scaled = matrix / scale / scale[:, None]
+    scaled.diagonal().fill_(1)
+    values, basis = torch.linalg.eigh(scaled if matrix.is_cuda else scaled.cpu(), UPLO="U")  # Apple's GPUs have no eigh
+    return Factor(scale, ((1 - damping) * values.clamp(min=0) + damping).to(matrix.device), basis.to(matrix.device))
 
 
 def saliency(weight: Tensor, curvature: Curvature) -> Tensor:
     """The root of the loss from removing each weight with no refit, not even of the bias."""
-    (g_scale, _, _), (h_scale, _, _), mean = curvature
-    return weight.abs() * torch.outer(g_scale, h_scale.hypot(mean))
+    return weight.abs() * torch.outer(curvature.outputs.units, curvature.inputs.units.hypot(curvature.mean))
 
 
 class _ADMM:
     """One layer's rescaled ``W``, ``Z`` and ``U``."""
 
     def __init__(self, weight: Tensor, curvature: Curvature) -> None:
-        (self.g_scale, self.g_values, self.g_vectors), (self.h_scale, self.h_values, self.h_vectors), _ = curvature
-        self.w = weight * torch.outer(self.g_scale, self.h_scale)
+        self.g, self.h = curvature.outputs, curvature.inputs
+        self.w = weight * torch.outer(self.g.units, self.h.units)
         self.z, self.u = self.w.clone(), torch.zeros_like(self.w)
 
     def fit(self) -> None:
         """The first step. To save memory, ``u`` then holds F + U until ``project``."""
         change = self.z - self.u - self.w
         if change.any():
-            change = self.g_vectors.T @ change @ self.h_vectors
-            change *= RHO / (torch.outer(self.g_values, self.h_values) + RHO)
-            self.u += self.g_vectors @ change @ self.h_vectors.T
+            change = self.g.basis.T @ change @ self.h.basis
+            change *= RHO / (torch.outer(self.g.values, self.h.values) + RHO)
+            self.u += self.g.basis @ change @ self.h.basis.T
         self.u += self.w
 
     def project(self, keep: Tensor) -> None:
@@ -96,8 +117,8 @@ def prune(
             solver.project(keep[name])
         after_round()
     for name, solver in solvers.items():
-        (weight, bias), (_, _, mean) = layers[name], curvature[name]
-        pruned = solver.z / torch.outer(solver.g_scale, solver.h_scale)
+        weight, bias = layers[name]
+        pruned = solver.z / torch.outer(solver.g.units, solver.h.units)
         if bias is not None:
-            bias.add_((weight - pruned) @ mean)  # the mean output stays where it was
+            bias.add_((weight - pruned) @ curvature[name].mean)  # the mean output stays where it was
         weight.copy_(pruned)

@@ -3,7 +3,6 @@
 from recipes.processes import is_main_process
 from recipes.training.examples import Examples
 from recipes.training.finetune import fine_tune
-from recipes.training.running import run_trainer, training_arguments
-from recipes.training.trainer import DistillationTrainer
+from recipes.training.trainer import DistillationTrainer, run_trainer, training_arguments
 
 __all__ = ["DistillationTrainer", "Examples", "fine_tune", "is_main_process", "run_trainer", "training_arguments"]

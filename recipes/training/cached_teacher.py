@@ -25,18 +25,14 @@ from torch import Tensor, nn
 
 from recipes.models.shapes import require_encoder
 from recipes.training import packed
+from recipes.training.calibration import CalibrationStatistics, Moments, principal_components
 from recipes.training.distillation import distillation_loss
-from recipes.training.objective import Objective
 
 HIDDEN_WEIGHT = 40.0  # states hold far more to learn from than outputs do
+COMPONENTS = 128  # of each layer's state, which are cached
 RATE = 0.03  # divided by the hidden size, the peak learning rate: a longer sum adds up more of Adam's noise
 MOST_STEPS = 6000  # in one call, so that a tiny model doesn't fill the time that a large one needs
 _WARM_UP = 0.05  # the share of the time in which the learning rate rises
-
-
-class Projection(NamedTuple):
-    mean: Tensor  # (hidden size,)
-    components: Tensor  # (hidden size, fewer)
 
 
 class CachedOutputs(NamedTuple):
@@ -58,16 +54,12 @@ class Teacher:
     """A model, which is not changed, and its cached outputs."""
 
     def __init__(
-        self,
-        model: Any,
-        batches: Iterator[packed.Batch],
-        projections: Sequence[Projection],
-        objective: Objective,
-        memory: float,
+        self, model: Any, batches: Iterator[packed.Batch], found: CalibrationStatistics, memory: float
     ) -> None:
         """``memory`` is the most bytes to cache. Beyond that, new outputs take the place of the oldest."""
-        self.encoder, self.batches, self.projections = require_encoder(model), batches, projections
-        self.objective, self.memory, self.rng = objective, memory, np.random.default_rng(0)
+        self.encoder, self.batches, self.memory = require_encoder(model), batches, memory
+        self.projections = [_projection(state) for state in found.states[1:]]
+        self.loss, self.rng = packed.output_loss(model, found.outputs), np.random.default_rng(0)
         self.cache: list[CachedOutputs] = []
 
     @torch.no_grad()
@@ -77,7 +69,7 @@ class Teacher:
         with packed.quick_precision():  # around the loop, so that the weights are converted once
             for batch in islice(self.batches, MOST_STEPS // 2):
                 outputs, states = packed.forward(self.encoder, batch)
-                states = [(x - p.mean) @ p.components for x, p in zip(states, self.projections, strict=True)]
+                states = [(x - mean) @ matrix for x, (mean, matrix) in zip(states, self.projections, strict=True)]
                 self.cache.append(CachedOutputs(batch, outputs, [x.bfloat16() for x in states]))
                 held += self.cache[-1].bytes
                 while held > self.memory and len(self.cache) > 1:
@@ -126,7 +118,7 @@ class Teacher:
                     outputs,
                     cached.outputs,
                     pairs,
-                    output_loss=partial(self.objective, mask=cached.batch.mask),
+                    output_loss=partial(self.loss, mask=cached.batch.mask),
                     hidden_weight=HIDDEN_WEIGHT,
                     variances=[1] * len(pairs),  # the projections are scaled so
                 )
@@ -146,7 +138,7 @@ class Teacher:
         with packed.quick_precision():
             found = [packed.forward(encoder, cached.batch)[0] for cached in latest]
         pairs = zip(found, latest, strict=True)
-        return float(np.mean([self.objective(each, cached.outputs, cached.batch.mask) for each, cached in pairs]))
+        return float(np.mean([self.loss(each, cached.outputs, cached.batch.mask) for each, cached in pairs]))
 
     def _shuffled(self) -> Iterator[CachedOutputs]:
         while True:
@@ -170,3 +162,15 @@ class Teacher:
                 probe.weight.copy_(torch.linalg.solve(gram, centred.T @ y).T)
                 probe.bias.copy_(y.mean(0) - probe.weight @ x.mean(0))
         return probes
+
+
+def _projection(state: Moments) -> tuple[Tensor, Tensor]:
+    """The state's mean, and the principal components of it that a student learns, scaled to a mean variance of 1.
+
+    Each component's variance is the root of its share of the loss. At its full share, the last layers of a classifier
+    with two classes would pass on one component alone.
+    """
+    values, components = principal_components(state.covariance(), state.curvature())
+    values = (values[:COMPONENTS] + 1e-6 * values[0]).clamp(min=1e-30)
+    spread = (values / values[0]) ** 0.25
+    return state.mean(), components[:, :COMPONENTS] * (spread / spread.square().mean().sqrt() / values.sqrt())

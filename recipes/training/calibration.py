@@ -17,14 +17,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from recipes.errors import InputError
-from recipes.training.objective import Objective
+from recipes.models.shapes import require_encoder
+from recipes.training import packed
 
+_COMPONENT_DAMPING = 0.3  # of G, for principal components
 _BAND = 384  # columns at a time of a symmetric product, so that most of its lower triangle is never computed
 
 
@@ -67,7 +70,7 @@ class Moments:
 class ForwardPass(NamedTuple):
     """What a model gave for one batch."""
 
-    outputs: Tensor  # (texts, ...), as ``Objective`` takes them
+    outputs: Tensor  # (texts, ...), as ``packed.outputs`` gives them
     mask: Tensor  # (texts, length): False at padding
     watched: Sequence[tuple[Any, Tensor, Tensor]] = ()  # a key, ``x`` and ``y`` for each place that is to be measured
     text_ids: Tensor | None = None  # (tokens,): the text that each token is from, if the batch is packed
@@ -81,7 +84,7 @@ def calibrate(
     Returns the moments of each place that ``forward`` watches, by its key, and of each of ``layers`` that ran, by the
     layer itself. With them come the tokens' weights, for each batch and place.
     """
-    objective, generator = Objective.of(model), torch.Generator().manual_seed(seed)
+    loss, generator = packed.output_loss(model), torch.Generator().manual_seed(seed)
     moments: dict[Any, Moments] = {}
     token_weights: list[list[Tensor]] = []
     calls: list[tuple[Any, Tensor, Tensor]] = []
@@ -96,7 +99,7 @@ def calibrate(
             calls.clear()
             with torch.enable_grad():
                 outputs, mask, watched, text_ids = forward(batch)
-                direction = _random_direction(outputs, mask, objective, generator)
+                direction = _random_direction(outputs, mask, loss, generator)
             keys, xs, ys = zip(*watched, *calls, strict=True)
             gradients = [each.float() for each in torch.autograd.grad(outputs, ys, direction, materialize_grads=True)]
             token_weights.append([])
@@ -109,16 +112,56 @@ def calibrate(
     return moments, token_weights
 
 
+@dataclass(frozen=True)
+class CalibrationStatistics:
+    """What structured pruning and distillation need to know of an encoder."""
+
+    batches: Sequence[packed.Batch]  # the calibration set
+    written: list[Moments]  # for each sublayer: its activations, and the gradient at the output of its last matrix
+    states: list[Moments]  # the embeddings' output and each layer's, and the gradient there
+    weights: list[list[Tensor]] = field(default_factory=list)  # for each batch and sublayer, how much each token counts
+    outputs: list[Tensor] = field(default_factory=list)  # the model's, for each batch
+
+
+def collect_statistics(model: Any, batches: Sequence[packed.Batch], seed: int = 0) -> CalibrationStatistics:
+    """``calibrate`` at each sublayer's last matrix, and at the hidden states."""
+    encoder, outputs = require_encoder(model), []
+
+    def forward(batch: packed.Batch) -> ForwardPass:
+        with packed.quick_precision():
+            start = encoder.embedding_norm(packed.summed_embeddings(encoder, batch)).detach().requires_grad_()
+            activations, totals, normalised = zip(*packed.steps(encoder, start, batch), strict=True)
+            result, states = packed.outputs(encoder, normalised[-1], batch), (start, *normalised[1::2])
+        outputs.append(result.detach())
+        pairs = zip((*activations, *states), (*totals, *states), strict=True)
+        return ForwardPass(result, batch.mask, [(key, x, y) for key, (x, y) in enumerate(pairs)], batch.text_ids)
+
+    by_key, weights = calibrate(model, batches, forward, (), seed)
+    moments, count = list(by_key.values()), len(packed.sublayers(encoder))
+    return CalibrationStatistics(batches, moments[:count], moments[count:], [each[:count] for each in weights], outputs)
+
+
+def principal_components(covariance: Tensor, curvature: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss from doing without each component of a hidden state, largest first, and the components as columns.
+
+    They are weighted by how much the outputs depend on them: with ``G = L @ L.T``, they are ``L @ u`` for the leading
+    eigenvectors ``u`` of ``L.T @ H @ L``. Control theory knows this as balanced truncation (Moore, 1981).
+    """
+    root = torch.linalg.cholesky(damped(curvature, _COMPONENT_DAMPING))
+    values, vectors = torch.linalg.eigh(root.T @ covariance @ root)
+    return values.flip(0).clamp(min=0), root @ vectors.flip(1)
+
+
 def damped(matrix: Tensor, share: float) -> Tensor:
     """With this share added to its diagonal. A calibration set misses many directions, and those must not look free."""
     diagonal = matrix.diagonal().clamp(min=0)
     return matrix + torch.diag(share * (diagonal + diagonal.mean()) / 2 + 1e-20)
 
 
-def _random_direction(outputs: Tensor, mask: Tensor, objective: Objective, generator: torch.Generator) -> Tensor:
+def _random_direction(outputs: Tensor, mask: Tensor, loss: Callable[..., Tensor], generator: torch.Generator) -> Tensor:
     """For each text, the gradient of the loss against a noisy copy of its outputs, scaled to a length of 1."""
     perturbed = outputs.detach() + torch.randn(outputs.shape, generator=generator).to(outputs.device)
-    (gradient,) = torch.autograd.grad(objective(outputs, perturbed, mask), outputs)
+    (gradient,) = torch.autograd.grad(loss(outputs, perturbed, mask), outputs)
     return nn.functional.normalize(gradient.flatten(1), dim=1, eps=1e-30).view(gradient.shape)
 
 

@@ -15,15 +15,14 @@ import transformers
 
 from recipes import progress
 from recipes.data import Data, load_data, sample_rows
-from recipes.data.squad import has_answers
 from recipes.errors import InputError, python_number, require_counts, require_positive, require_seed
 from recipes.models import Checkpoint, Model, load_checkpoint
 from recipes.models.checkpoint import token_limit
 from recipes.models.heads import SEQUENCE, task_name
 from recipes.tasks import Classification, MultiLabel, Task, find_task
 from recipes.tasks.multi_label import are_flags, label_lists, listed_classes
-from recipes.training.running import require_empty, save_checkpoint
-from recipes.training.trainer import train
+from recipes.tasks.question_answering import has_answers
+from recipes.training.trainer import require_empty, save_checkpoint, train
 
 
 def fine_tune(
@@ -68,10 +67,10 @@ def fine_tune(
     encoded = encode_labelled(
         rows, find_task(start.model.config, rows, head=SEQUENCE, task=task), start.tokenizer, limit
     )
-    arguments = {"batch_size": batch_size, "num_train_epochs": epochs, "learning_rate": learning_rate, "seed": seed}
+    settings = {"num_train_epochs": epochs, "learning_rate": learning_rate, "seed": seed}
     with ExitStack() as saved:
         padding = transformers.DataCollatorWithPadding(start.tokenizer)
-        trained = train(start.model, encoded, arguments, until=saved, data_collator=padding)
+        trained = train(start.model, encoded, batch_size, settings, until=saved, data_collator=padding)
         tuned = Checkpoint(f"{start.name}, fine-tuned", trained, start.tokenizer)
         if out is not None:
             save_checkpoint(tuned, Path(out).expanduser())

@@ -7,7 +7,7 @@ weights are the model's own.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recipes import machine
-from recipes.models import Encoder
+from recipes.models import Encoder, head_of
 from recipes.models.embedder import embed
-from recipes.models.heads import ANSWER, SEQUENCE
+from recipes.models.heads import ANSWER, EMBEDDING, SEQUENCE, TOKEN, is_multi_label
+from recipes.training.distillation import logit_loss, multi_label_loss, regression_loss
 
 _ROW_MULTIPLE = 64  # the matrix is filled up to this, since oneDNN compiles a kernel for each shape that it meets
 _ACTIVATIONS: dict[str, Any] = {
@@ -143,6 +144,23 @@ def outputs(encoder: Encoder, x: Tensor, batch: Batch) -> Tensor:
     if encoder.head == ANSWER:
         return logits.transpose(1, 2).masked_fill(~batch.mask[:, None], -1e4)
     return logits * batch.mask[:, :, None]
+
+
+def output_loss(model: Any, sample: Sequence[Tensor] = ()) -> Callable[..., Tensor]:
+    """The distillation loss for this model's head, as a function of a student's ``outputs``, its teacher's and a mask.
+
+    Classes are compared by their soft targets. Scores and embeddings are compared by their squared error, over the
+    variance in a ``sample`` of the teacher's outputs.
+    """
+    head, config = head_of(model), model.config
+    if head == SEQUENCE and is_multi_label(config):
+        return lambda student, teacher, mask: multi_label_loss(student, teacher)
+    if head == EMBEDDING or (head == SEQUENCE and config.num_labels == 1):
+        variance = float(torch.cat(list(sample)).var(0, correction=0).mean()) if sample else 1
+        return lambda student, teacher, mask: regression_loss(student, teacher, max(variance, 1e-12))
+    if head == TOKEN:
+        return lambda student, teacher, mask: logit_loss(student[mask], teacher[mask])
+    return lambda student, teacher, mask: logit_loss(student, teacher)
 
 
 def forward(encoder: Encoder, batch: Batch, extra: Tensor | float = 0.0) -> tuple[Tensor, list[Tensor]]:

@@ -15,42 +15,36 @@ import safetensors.torch
 import torch
 import transformers
 
-from recipes import cache, files, machine, processes, progress
+from recipes import cache, machine, processes, progress
 from recipes.errors import InputError
 from recipes.models.checkpoint import TRANSFORMERS_5
-from recipes.training.running import run_trainer
 
 SECONDS = 300.0  # between checkpoints
 _WHOLE = "whole"  # an empty file, written once every process has saved its part
 _SETTINGS = ("learning_rate", "max_steps", "num_train_epochs", "train_batch_size", "world_size", "bf16", "seed")
 
 
-def run_resumably(trainer: transformers.Trainer, what: str, *settings: Any, until: ExitStack | None = None) -> Any:
-    """``run_trainer``, from the last checkpoint of this run. ``settings`` are whatever else decides its result.
+@contextmanager
+def checkpointing(trainer: transformers.Trainer, settings: Any) -> Iterator[Path | None]:
+    """Make the trainer keep checkpoints, and give the last one of this run. They go if the block ends without an error.
 
-    The checkpoint is removed at the end, or when ``until`` closes without an error: save the result within that.
+    ``settings`` are whatever decides the result, besides the models, the rows and the trainer's arguments.
     """
     if not TRANSFORMERS_5:  # its Trainer can't read its own random state back under today's torch
-        return run_trainer(trainer, what)
-    with ExitStack() as own:
-        stack = until or own
-        key = _claim(stack, _key(trainer, settings)) if processes.is_main_process() else None
-        trainer.add_callback(_SameOrder())
+        yield None
+        return
+    trainer.add_callback(_SameOrder())
+    with ExitStack() as lock:
+        key = _claim(lock, _key(trainer, settings)) if processes.is_main_process() else None
         if (key := processes.from_each(key)[0]) is None:
-            return run_trainer(trainer, what)
+            yield None
+            return
         folder = _root() / key
         trainer.args.output_dir = str(folder)
         trainer.add_callback(_Checkpoints(folder))
-        stack.enter_context(_removed_on_success(folder))
-        with files.os_errors():
-            return run_trainer(trainer, what, _last_checkpoint(folder))
-
-
-@contextmanager
-def _removed_on_success(folder: Path) -> Iterator[None]:
-    yield
-    processes.wait_for_all()
-    cache.Entry(folder).remove()
+        yield _last_checkpoint(folder)
+        processes.wait_for_all()
+        cache.Entry(folder).remove()
 
 
 def _root() -> Path:

@@ -1,13 +1,7 @@
 """A layer's inputs are correlated, so the weights that stay can make up for the rest. Magnitude pruning can't."""
 
 import torch
-from second_order import prune
-
-
-def factor(matrix):
-    scale = matrix.diagonal().sqrt()
-    return scale, *torch.linalg.eigh(matrix / torch.outer(scale, scale))
-
+from second_order import Curvature, factor, prune
 
 torch.manual_seed(0)
 x = torch.randn(2000, 6) @ torch.randn(6, 32) + 0.1 * torch.randn(2000, 32) + 1
@@ -15,7 +9,7 @@ weight, bias, head = torch.randn(16, 32), torch.zeros(16), torch.randn(24, 16)
 outputs = x @ weight.T @ head.T
 by_magnitude = weight * (weight.abs() > weight.abs().quantile(0.75))
 
-curvature = factor(head.T @ head), factor(torch.cov(x.T)), x.mean(0)  # G is exact for the outputs' squared error
+curvature = Curvature(factor(head.T @ head), factor(torch.cov(x.T)), x.mean(0))  # G is exact for the squared error
 prune({"layer": (weight, bias)}, {"layer": curvature}, density=0.25)
 
 assert weight.count_nonzero() == by_magnitude.count_nonzero() == 128

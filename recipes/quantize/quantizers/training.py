@@ -10,8 +10,7 @@ import torch
 from recipes.errors import InputError, require_counts, require_positive, require_seed
 from recipes.quantize.quantizers.base import BaseQuantizer
 from recipes.training import Examples
-from recipes.training.running import launched
-from recipes.training.trainer import train
+from recipes.training.trainer import launched, train
 
 
 def distil_quantized(
@@ -48,8 +47,9 @@ def distil_quantized(
     train(
         student,
         examples.inputs,
+        batch_size,
         # Clipping would cost a pass over every gradient, and Adam bounds the steps already.
-        {"batch_size": batch_size, "max_steps": steps, "max_grad_norm": 0, "seed": seed},
+        {"max_steps": steps, "max_grad_norm": 0, "seed": seed},
         key=(quantizer, list(quantizer._by_name), penalty, learning_rate, quantizer_rate, hidden_weight),
         teacher=teacher,
         outputs=examples.outputs,

@@ -1,8 +1,11 @@
-"""Build the smaller model, and fit its weights by least squares to do what the larger one did (Kwon et al., 2022).
+"""Structured pruning of a whole encoder: fewer heads, fewer feed-forward neurons and a smaller hidden size.
 
-The two run side by side on the calibration set, one sublayer at a time. Each sublayer's output layer is fitted from
-the activations that the *new* model has, to the residual sum that the old one has. So it makes up for its own removed
-heads or neurons, and for the errors of every sublayer before it.
+The steps are ``collect_statistics``, ``rank_sublayers``, ``measure_latency``, ``allocate`` and ``refit``.
+
+The last builds the smaller model, and fits its weights by least squares to do what the larger one did (Kwon et al.,
+2022). The two run side by side on the calibration set, one sublayer at a time. Each sublayer's output layer is fitted
+from the activations that the *new* model has, to the residual sum that the old one has. So it makes up for its own
+removed heads or neurons, and for the errors of every sublayer before it.
 
 To reduce the hidden size, the state ``x`` becomes ``A @ x``, where ``A`` keeps its principal components. Layers that
 write to the state are multiplied by ``A``, and those that read it by the best linear estimate of the old state from the
@@ -21,10 +24,24 @@ from torch.nn import functional
 
 from recipes.models import Encoder
 from recipes.models.shapes import Shape, blank, require_encoder
-from recipes.prune.encoder.moments import CalibrationStatistics
-from recipes.prune.encoder.principal_components import shared_components
-from recipes.prune.structured import Ranking, columns, least_squares
+from recipes.prune.latency import Latency, allocate, measure_latency
+from recipes.prune.structured import Ranking, columns, least_squares, rank
 from recipes.training import packed
+from recipes.training.calibration import CalibrationStatistics, collect_statistics, damped, principal_components
+
+__all__ = ["Latency", "Ranking", "allocate", "collect_statistics", "measure_latency", "rank_sublayers", "refit"]
+
+_COVARIANCE_DAMPING, _FISHER_DAMPING = 0.05, 0.1
+
+
+def rank_sublayers(model: Any, found: CalibrationStatistics) -> list[Ranking]:
+    """For attention and feed-forward in turn. The losses are those of the model's outputs, so they can be compared."""
+    rankings = []
+    for sublayer, moments in zip(packed.sublayers(require_encoder(model)), found.written, strict=True):
+        root = torch.linalg.cholesky(damped(moments.curvature(), _FISHER_DAMPING))
+        weight = root.T @ sublayer.writer.weight.detach()
+        rankings.append(rank(weight, damped(moments.covariance(), _COVARIANCE_DAMPING), sublayer.size))
+    return rankings
 
 
 class _Reduction:
@@ -38,7 +55,7 @@ class _Reduction:
             rotation = torch.randn(new, new, generator=torch.Generator().manual_seed(0))
             rotation[:, 0] = 1
             rotation = torch.linalg.qr(rotation).Q
-            kept = torch.linalg.qr(shared_components(found)[:, : new - 2]).Q
+            kept = torch.linalg.qr(_shared_components(found)[:, : new - 2]).Q
             self.matrix, self.direction = rotation[:, 2:] @ kept.T, rotation[:, 1]
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -103,6 +120,16 @@ def refit(model: Any, found: CalibrationStatistics, rankings: Sequence[Ranking],
         z = _fit_norm(after.norm, before.norm, after.total(z, activations), reduce, rows_like(z, x), weights)
     _fit_head(old, new, rows_like(z, x), z, reduce.back(z, rows_like(z, x), weights), weights)
     return smaller
+
+
+def _shared_components(found: CalibrationStatistics) -> Tensor:
+    """The principal components of all the layers at once, since the residual connections carry one space through."""
+
+    def mean(matrices: list[Tensor]) -> Tensor:
+        return torch.stack([matrix / matrix.trace().clamp(min=1e-30) for matrix in matrices]).mean(0)
+
+    covariance, curvature = mean([s.covariance() for s in found.states]), mean([s.curvature() for s in found.states])
+    return principal_components(covariance, curvature)[1]
 
 
 def _reduce_embeddings(old: Encoder, new: Encoder, reduce: _Reduction, offset: Tensor) -> None:

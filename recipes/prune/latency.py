@@ -1,7 +1,8 @@
-"""What a shape costs on this machine: time a few int8 graphs, and fit a linear model of their parts to the times.
+"""What a model's shape costs on this machine, and the shape with the least loss within a latency budget.
 
-Counting weights would miss what matters in small models. Each sublayer has a fixed cost, attention grows with the
-square of the length, and a layer that only the first token passes through is nearly free.
+We time a few int8 graphs, and fit a linear model of their parts to the times. Counting weights would miss what matters
+in small models. Each sublayer has a fixed cost, attention grows with the square of the length, and a layer that only
+the first token passes through is nearly free.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from scipy.optimize import nnls
 from recipes.measure import interleave
 from recipes.measure.backends import OnnxBackend
 from recipes.models.shapes import Shape, blank, head_size, require_encoder, shape_of
+from recipes.prune.structured import Ranking, knapsack
 from recipes.runtime.direct import write_direct
 from recipes.runtime.graph import Graph
 from recipes.tensor import Int8Plan, round_weights
@@ -71,6 +73,25 @@ def measure_latency(
     # The fit alone may find a part free, whose time is lost in the noise. Nothing is, and a free part would never go.
     prices = nnls(terms / scales, np.ones(len(shapes)))[0].clip(min=0.01) / scales
     return Latency(np.where(terms.any(0), prices, 0), first_only)
+
+
+def allocate(rankings: Sequence[Ranking], latency: Latency, width: int, seconds: float) -> tuple[float, Shape] | None:
+    """The least loss of any shape of hidden size ``width`` that takes ``seconds`` or less, and that shape; or None.
+
+    ``rankings`` are for attention and feed-forward in turn. One head always stays, or no token would see another.
+    """
+    layers, found = len(rankings) // 2, []
+    # What a layer costs may depend on which is the last with attention, so each is tried.
+    for last in (layer for layer in range(layers) if len(rankings[2 * layer].order)):
+        options = []
+        for index, ranking in enumerate(rankings):
+            layer, attention = index // 2, index % 2 == 0
+            sizes = [n for n in ranking.losses if not attention or layer < last or (n > 0) == (layer == last)]
+            first_only = latency.first_only and layer >= last
+            options.append([(n, ranking.losses[n], latency.sublayer(attention, first_only, width, n)) for n in sizes])
+        if best := knapsack(options, seconds - latency.base(width, last if latency.first_only else layers)):
+            found.append((best[0], Shape(width, best[1][0::2], best[1][1::2])))
+    return min(found, key=lambda each: each[0], default=None)
 
 
 def _base_terms(width: int, layers: int) -> np.ndarray:
