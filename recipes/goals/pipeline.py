@@ -29,9 +29,9 @@ from recipes.goals import int8, output, size, speed, training_rows
 from recipes.goals.budget import plan_budget
 from recipes.goals.job import DRAFT, Job, Outcome, open_workspace
 from recipes.measure import Predictor, Report, compare
+from recipes.measure.comparison import require_finite, warn_early
 from recipes.measure.error_analysis import as_requested, check_requests
 from recipes.measure.loading import model_file, open_checkpoint
-from recipes.measure.notes import require_finite, say_early
 from recipes.measure.quality import check_max_drop
 from recipes.models import Checkpoint, Model, find_encoder, head_of
 from recipes.models.checkpoint import reconfigured, tokenizer_state
@@ -168,7 +168,7 @@ def compress(
     original = Predictor.of(checkpoint, scored, max_length=max_length, threads=threads, task=task)
     original = replace(original, task=as_requested(original.task, metric, threshold))
     rows = _split(original, sources, chosen.trains, eval_rows, seed)
-    say_early(original, rows.held_out, max_drop, "original")
+    warn_early(original, rows.held_out, max_drop, "original")
     if traced := chosen.exports and find_encoder(checkpoint.model) is None:
         progress.notice(f"Attention can't be fused for {checkpoint.name}. The fallback, tracing it, gains less speed.")
     batch_invariant = isinstance(original.task, Embedding) if batch_invariant is None else bool(batch_invariant)

@@ -1,4 +1,4 @@
-"""Put several variants of one model side by side."""
+"""Put several variants of one model side by side, with notes that qualify the figures."""
 
 from __future__ import annotations
 
@@ -8,19 +8,20 @@ from dataclasses import replace
 import datasets
 import numpy as np
 
-from recipes import machine
-from recipes.data import data_name, sample_rows
-from recipes.data.splits import distinct_rows
+from recipes import machine, progress
+from recipes.data import data_name, data_notes, sample_rows
 from recipes.errors import InputError
 from recipes.measure.error_analysis import analyse_errors
-from recipes.measure.notes import NAME_LABELS, NOT_FINITE, notes_on_scores, require_finite, too_few_rows
 from recipes.measure.predictor import BULK_BATCH, Predictor
-from recipes.measure.quality import Decision, decide, paired_interval
+from recipes.measure.quality import Decision, copies_of_a_row, decide, paired_interval, too_few_rows
 from recipes.measure.report import Report, Row
 from recipes.measure.timing import time_predictors
-from recipes.tasks import Task
+from recipes.tasks import ClassTask, Task
 
 TIMED_ROWS = 256
+_ROWS_PER_CLASS = 8  # enough to tell whether a model's classes are in another order
+_NAME_LABELS = "If a column holds labels, name it with label=."
+_NOT_FINITE = "outputs that are not finite (NaN or infinity)"
 
 
 def compare(
@@ -41,27 +42,31 @@ def compare(
     ``outputs`` holds any outputs that are known already. ``show_changed`` lists that many rows that the last changes.
     With ``expect_faster``, a verdict comes with a note if the last variant is no faster than the original.
     """
-    original, names = next(iter(variants.values())), list(variants)
-    task, outputs = original.task, _outputs(variants, rows, batch_size, outputs)
-    table = _with_times(score(variants, rows, outputs=outputs), variants, rows, batch_size, timing_seconds)
-    aligned = {name: task.aligned(outputs[name], each.task) for name, each in variants.items()}
-    before, after = aligned[names[0]], aligned[names[-1]] if len(names) > 1 else None
+    first, last = next(iter(variants)), list(variants)[-1]
+    original, outputs = variants[first], _aligned_outputs(variants, rows, batch_size, outputs)
+    task, before, after = original.task, outputs[first], outputs[last] if last != first else None
+    table = _with_times(_scores(variants, rows, outputs), variants, rows, batch_size, timing_seconds)
     differences = analyse_errors(task, rows, before, after, show_changed, 0.01 if max_drop is None else max_drop)
-    broken = [name for name in names if task._broken(aligned[name])]
+    broken = [name for name in variants if task._broken(outputs[name])]
     if max_drop is None or after is None:
         max_drop, decision = None, Decision()
-    elif names[-1] in broken:
+    elif last in broken:
         decision = Decision("missed", shown=False)
     else:
         reference = task.reference(task.labels(rows), before)
-        decision = decide(task, table[0], table[-1], before, reference, max_drop, _copies(task, rows))
+        decision = decide(task, table[0], table[-1], before, reference, max_drop, copies_of_a_row(task, rows))
 
-    notes = [f"{name} gives {NOT_FINITE}, which is a failure whatever its score is." for name in broken]
-    notes += [*decision.notes, *notes_on_scores(original, names[0], rows, before)]
+    notes = [f"{name} gives {_NOT_FINITE}, which is a failure whatever its score is." for name in broken]
+    notes += [*decision.notes, *data_notes(rows), *task.notes]
+    if "label" not in rows.features:
+        notes.append(f"The rows have no labels, so scores are against the predictions of {first}. {_NAME_LABELS}")
+    elif warning := task.doubt(rows, before, first):
+        notes.append(warning)
+    notes += task.length_notes(rows, original.tokenizer, original.max_length)
     if not decision.shown:
         notes += too_few_rows(task, rows, max_drop)
-    if expect_faster and max_drop is not None and (table[-1].latency_ms or 0) >= (table[0].latency_ms or np.inf):
-        notes.append(f"On this CPU, {names[-1]} is not faster than {names[0]}.")
+    if expect_faster and max_drop is not None and (table[-1].latency_ms or 0) >= (table[0].latency_ms or 0):
+        notes.append(f"On this CPU, {last} is not faster than {first}.")
     return Report(
         rows=table,
         model=model,
@@ -76,7 +81,7 @@ def compare(
         max_drop=max_drop,
         verdict=decision.verdict,
         shown=decision.shown,
-        finite=names[-1] not in broken,
+        finite=last not in broken,
         rows_needed=decision.rows_needed,
         notes=tuple(notes),
         task=task.name,
@@ -92,22 +97,67 @@ def score(
     outputs: Mapping[str, np.ndarray] | None = None,
 ) -> list[Row]:
     """Quality and size, without timing. Unlabelled rows are scored against the first variant's predictions."""
-    task, outputs = next(iter(variants.values())).task, _outputs(variants, rows, batch_size, outputs)
-    table: list[Row] = []
+    return _scores(variants, rows, _aligned_outputs(variants, rows, batch_size, outputs))
+
+
+def warn_early(original: Predictor, rows: datasets.Dataset, max_drop: float | None, name: str) -> None:
+    """Before the long work, warn of too few rows and of a model that scores near chance, and try the user's metric."""
+    task = original.task
+    for note in (*data_notes(rows), *too_few_rows(task, rows, max_drop)):
+        progress.notice(note)
+    check_score = progress.enabled() and "label" in rows.features
+    if not check_score and task.own_metric is None:
+        return
+    few = sample_rows(rows, task.tuning_rows // 10)
+    require_finite(task, outputs := original.predict(few, what="Checking"), name)
+    if task.own_metric is not None:
+        try:
+            task.score(outputs, task.reference(task.labels(few), outputs))
+        except InputError:  # it may only need a class that so few rows lack
+            everything = original.predict(rows, what="Checking")
+            task.score(everything, task.reference(task.labels(rows), everything))
+    if check_score and task.doubt(few, outputs, name):  # so few rows can mislead, so confirm it on more
+        classes = len(task.classes) if isinstance(task, ClassTask) else 0
+        more = sample_rows(rows, max(4 * len(few), _ROWS_PER_CLASS * classes))
+        if warning := task.doubt(more, original.predict(more, what="Checking"), name):
+            progress.notice(warning)
+
+
+def require_finite(task: Task, outputs: np.ndarray, name: str) -> None:
+    """Refuse a model that others are to be compared with, or that is measured alone, if it is broken."""
+    if task._broken(outputs):
+        raise InputError(
+            f"{name} gives {_NOT_FINITE}, so it can't be scored. Its training may have diverged, or its weights "
+            "overflowed in float16. Pass an earlier checkpoint, or one saved in float32."
+        )
+
+
+def _aligned_outputs(
+    variants: Mapping[str, Predictor], rows: datasets.Dataset, batch_size: int, known: Mapping[str, np.ndarray] | None
+) -> dict[str, np.ndarray]:
+    """Each variant's outputs, with the classes in the order of the first's."""
+    if "label" not in rows.features and len(variants) == 1:
+        raise InputError(
+            f"The rows have no labels, so there is nothing to score against. Pass a baseline. {_NAME_LABELS}"
+        )
+    task, outputs = next(iter(variants.values())).task, {}
     for name, predictor in variants.items():
-        logits = task.aligned(outputs[name], predictor.task)
-        if not table:
-            require_finite(task, logits, name)
-            original, reference = logits, task.reference(task.labels(rows), logits)
-        row = Row(name, task.score(logits, reference), predictor.backend.size())
-        if table:
-            row = replace(
-                row,
-                change=row.metrics[task.metrics[0]] - table[0].metrics[task.metrics[0]],
-                interval=paired_interval(task, logits, original, reference, _copies(task, rows)),
-                agreement=task.agreement(logits, original),
-            )
-        table.append(row)
+        own = known[name] if known and name in known else predictor.predict(rows, batch_size, f"Scoring {name}")
+        outputs[name] = task.aligned(own, predictor.task)
+    return outputs
+
+
+def _scores(variants: Mapping[str, Predictor], rows: datasets.Dataset, outputs: Mapping[str, np.ndarray]) -> list[Row]:
+    first, *others = variants
+    task, original = variants[first].task, outputs[first]
+    require_finite(task, original, first)
+    reference, main = task.reference(task.labels(rows), original), task.metrics[0]
+    table = [Row(first, task.score(original, reference), variants[first].backend.size())]
+    for name in others:
+        metrics = task.score(outputs[name], reference)
+        change, agreement = metrics[main] - table[0].metrics[main], task.agreement(outputs[name], original)
+        interval = paired_interval(task, outputs[name], original, reference, copies_of_a_row(task, rows))
+        table.append(Row(name, metrics, variants[name].backend.size(), change, interval, agreement))
     return table
 
 
@@ -127,21 +177,3 @@ def _with_times(
         )
         for row in table
     )
-
-
-def _copies(task: Task, rows: datasets.Dataset) -> float:
-    """How often a row occurs, on average. Its copies add no evidence. A ranking is scored once for each query."""
-    return 1.0 if task.by_query else len(rows) / distinct_rows(rows)
-
-
-def _outputs(
-    variants: Mapping[str, Predictor], rows: datasets.Dataset, batch_size: int, known: Mapping[str, np.ndarray] | None
-) -> dict[str, np.ndarray]:
-    if "label" not in rows.features and len(variants) == 1:
-        raise InputError(
-            f"The rows have no labels, so there is nothing to score against. Pass a baseline. {NAME_LABELS}"
-        )
-    return {
-        name: known[name] if known and name in known else predictor.predict(rows, batch_size, f"Scoring {name}")
-        for name, predictor in variants.items()
-    }

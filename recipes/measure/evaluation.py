@@ -22,10 +22,9 @@ from recipes.errors import (
     require_positive,
     require_seed,
 )
-from recipes.measure.comparison import compare
+from recipes.measure.comparison import compare, warn_early
 from recipes.measure.error_analysis import as_requested, check_requests
 from recipes.measure.loading import open_model, open_models
-from recipes.measure.notes import say_early
 from recipes.measure.predictor import Predictor
 from recipes.measure.quality import check_max_drop
 from recipes.measure.report import Report
@@ -102,7 +101,7 @@ def evaluate(
             task = found.task.name  # which the baseline's config may not say
     first_role, first = next(iter(variants.items()))
     rows = first.task.sample(rows, eval_rows, seed)
-    say_early(first, rows, max_drop if baseline is not None else None, first_role)
+    warn_early(first, rows, max_drop if baseline is not None else None, first_role)
     name = opened["model"].name
     report = compare(variants, rows, model=name, batch_size=batch_size, max_drop=max_drop, show_changed=show_changed)
 

@@ -14,17 +14,19 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import datasets
 import numpy as np
 from scipy import stats
 
+from recipes.data.splits import distinct_rows
 from recipes.errors import InputError
 from recipes.measure.report import Row
 from recipes.progress import waiting
 from recipes.tasks import ClassTask, Regression, Task, TokenClassification
-from recipes.tasks.entities import OUTSIDE
+from recipes.tasks.token_classification import OUTSIDE
 
 RESAMPLES = 1000
-RULE_OF_THREE = 3  # if no row of n goes wrong, the true rate may still be 3 / n at 95% confidence
+_RULE_OF_THREE = 3  # if no row of n goes wrong, the true rate may still be 3 / n at 95% confidence
 _USUAL_DROP = 0.01  # no number of rows rules out every drop, so max_drop=0 asks for as many rows as this does
 _ROUNDING = 1e-9  # 2 rows of 200 is a drop of exactly 0.01, whatever the floats say
 _ROWS_IN_MEMORY = 1_000_000  # the most row numbers that are drawn at once
@@ -74,6 +76,11 @@ def paired_interval(
     unseen = copies * cost * stats.poisson.ppf((np.arange(len(changes)) + 0.5) / len(changes), 1)
     low, high = np.percentile(changes - unseen, 2.5), np.percentile(changes + unseen, 97.5)
     return float(max(low, min(-1, changes.min()))), float(min(high, max(1, changes.max())))
+
+
+def copies_of_a_row(task: Task, rows: datasets.Dataset) -> float:
+    """How often a row occurs, on average. Its copies add no evidence. A ranking is scored once for each query."""
+    return 1.0 if task.by_query else len(rows) / distinct_rows(rows)
 
 
 def cost_of_a_row(task: Task, original: np.ndarray, labels: Any) -> float:
@@ -148,7 +155,7 @@ def decide(
         return Decision(verdict(last.change, last.interval, max_drop, enough_rows=False), False, None, (note,))
     if within(last.interval[0], max_drop) and within(last.change, max_drop):
         return Decision("met", True)
-    enough = within(-RULE_OF_THREE * cost, max_drop or _USUAL_DROP)
+    enough = within(-_RULE_OF_THREE * cost, max_drop or _USUAL_DROP)
     found = verdict(last.change, last.interval, max_drop, enough_rows=enough)
     if found == "missed":
         return Decision(found, False)
@@ -168,12 +175,24 @@ def _rows_needed(rows: int, change: float, interval: tuple[float, float], max_dr
     if margin <= _ROUNDING:
         return None
     half_width = change - interval[0] if within(change, max_drop) else interval[1] - change
-    unseen = RULE_OF_THREE * cost
+    unseen = _RULE_OF_THREE * cost
     seen = max(0.0, half_width**2 - unseen**2)
     times = (seen + math.hypot(seen, 2 * margin * unseen)) / (2 * margin**2)
     needed = max(rows + 1, math.ceil(rows * times - 1e-6))
     step = 10 ** max(0, len(str(needed)) - 2)  # it is an estimate, so two digits are enough
     return -(-needed // step) * step
+
+
+def too_few_rows(task: Task, rows: datasets.Dataset, max_drop: float | None) -> list[str]:
+    """A note if the rows are too few by the rule of three: no change in n rows only shows a rate under 3 / n."""
+    count = distinct_rows(rows, task.by_query)
+    unit = "queries" if task.by_query else "rows" if count == len(rows) else "different rows"
+    if not max_drop or count >= (needed := math.ceil(_RULE_OF_THREE / max_drop - _ROUNDING)):
+        return []
+    return [
+        f"{count:,} {unit} are too few to rule out a drop of {max_drop:g}, even if "
+        f"no prediction changes. Use at least {needed:,}."
+    ]
 
 
 def check_max_drop(max_drop: float) -> None:
