@@ -35,6 +35,11 @@ ALIASES = {
     "quantize.compensated:round_plainly": "quantize.post_training:round_to_nearest",
     # data, measure, models, runtime and tasks
     "measure.opening": "measure.loading",
+    "models.checkpoint:TRANSFORMERS_5": "models.sources:TRANSFORMERS_5",
+    "models.checkpoint:answers_questions": "models.heads:answers_questions",
+    "models.checkpoint:saved_to_answer": "models.heads:saved_to_answer",
+    "models.checkpoint:token_limit": "models.tokenization:token_limit",
+    "models.checkpoint:tokenizer_state": "models.tokenization:tokenizer_state",
 }
 # Parameters that are known by their released names where a function or a class is reached through the table.
 PARAMETERS = {"step_size": "coarseness"}

@@ -13,7 +13,7 @@ from tiny import make_model
 
 from recipes import InputError
 from recipes.models import load_checkpoint
-from recipes.models.checkpoint import token_limit
+from recipes.models.tokenization import token_limit
 
 
 @pytest.mark.parametrize(

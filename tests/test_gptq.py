@@ -17,7 +17,7 @@ from recipes.prune.encoder import collect_statistics
 from recipes.quantize import smoothing_scales
 from recipes.quantize.gptq import two_sided_gptq
 from recipes.quantize.post_training import GPTQQuantizer, fine_tune_scales, gptq, round_to_nearest
-from recipes.runtime.smoothquant_scales import noted_scales, store_scales
+from recipes.runtime.export import store_scales, stored_scales
 from recipes.tensor import quantized_weights
 from recipes.training.augmentation import DataAugmentation
 from recipes.training.cached_teacher import Teacher
@@ -161,7 +161,7 @@ def test_smoothquant_scales_survive_the_file_and_save_the_export_from_an_outlier
 def test_stored_smoothquant_scales_that_do_not_fit_are_ignored(stored):
     model = make_model("bert")
     model.config.smoothing = {"bert.pooler.dense.weight": stored, "classifier.weight": "jkl" + "k" * 29, "gone": "k"}
-    assert {name: x[:3].tolist() for name, x in noted_scales(model).items()} == {"classifier.weight": [0.5, 1, 2]}
+    assert {name: x[:3].tolist() for name, x in stored_scales(model).items()} == {"classifier.weight": [0.5, 1, 2]}
 
 
 def test_an_eight_bit_step_uses_all_of_int8_and_a_smaller_one_is_refused():

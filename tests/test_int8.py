@@ -81,7 +81,7 @@ def test_the_default_file_is_right_on_a_cpu_without_vnni(tmp_path, monkeypatch):
     """valgrind offers the program AVX2 and nothing newer. The full-range file shows that this test can tell."""
     model, batch = make_model("bert"), make_batch(16, 17)
     safe = Exporter(model).write(tmp_path / "safe.onnx", replace(round_weights(model), single_texts=True)).path
-    monkeypatch.setattr("recipes.runtime.codes.can_saturate", lambda codes: False)
+    monkeypatch.setattr("recipes.runtime.graph.can_saturate", lambda codes: False)
     unsafe = recipes.export_onnx(dynamic_int8(model, per_channel=True), tmp_path / "unsafe.onnx").path
     np.savez(tmp_path / "batch.npz", **batch)
     command = ["valgrind", "-q", "--tool=none", sys.executable, "-c", AVX2_CHECK, tmp_path / "batch.npz", safe, unsafe]

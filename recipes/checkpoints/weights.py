@@ -14,7 +14,7 @@ from torch import nn
 from recipes.checkpoints.finding import weight_files
 from recipes.checkpoints.reading import read_file, read_json, read_weights
 from recipes.errors import InputError, first_line
-from recipes.models.checkpoint import TRANSFORMERS_5, quiet_transformers
+from recipes.models.sources import TRANSFORMERS_5, quiet_transformers
 from recipes.storage.state_dict import describe_mismatches, find_broken_tie, find_mismatches, listed, state_entries
 from recipes.tensor.attached_codes import attached_quantizers
 from recipes.tensor.dynamic import copy_model

@@ -34,8 +34,9 @@ from recipes.measure.error_analysis import as_requested, check_requests
 from recipes.measure.loading import model_file, open_checkpoint
 from recipes.measure.quality import check_max_drop
 from recipes.models import Checkpoint, Model, find_encoder, head_of
-from recipes.models.checkpoint import reconfigured, tokenizer_state
+from recipes.models.checkpoint import reconfigured
 from recipes.models.heads import ANSWER, EMBEDDING, is_multi_label, settings_for
+from recipes.models.tokenization import tokenizer_state
 from recipes.tasks import ClassTask, Embedding, Metric, Task
 from recipes.tasks.names import model_classes, numbered, renaming
 from recipes.tensor.dynamic import computes_in_int8

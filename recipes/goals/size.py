@@ -17,7 +17,7 @@ from recipes.goals.search import Search, Trial
 from recipes.goals.size_stages import QUANTIZED, STEP_SIZES, Stages, report_row
 from recipes.models import find_encoder
 from recipes.quantize.post_training import round_to_nearest
-from recipes.runtime.smoothquant_scales import store_scales
+from recipes.runtime.export import store_scales
 from recipes.storage.saving import checked_record
 
 MARGIN = 0.4  # of max_drop, that the search aims at: the estimate runs low, and a closer file is little larger

@@ -1,9 +1,9 @@
 """Load a checkpoint, and find its blocks."""
 
 from recipes.models.blocks import Block, Encoder, find_encoder, input_names
-from recipes.models.checkpoint import Checkpoint, Model, answers_questions, for_inference, load_checkpoint
+from recipes.models.checkpoint import Checkpoint, Model, for_inference, load_checkpoint
 from recipes.models.embedder import Embedder
-from recipes.models.heads import head_of
+from recipes.models.heads import answers_questions, head_of
 
 __all__ = [
     "Block",

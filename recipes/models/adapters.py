@@ -13,7 +13,7 @@ import transformers
 
 from recipes.errors import InputError, first_line
 from recipes.models import heads
-from recipes.models.calling import made_up_outputs, with_named_outputs
+from recipes.models.calling import dummy_outputs, with_named_outputs
 from recipes.models.sources import find_file, load_config, loading, quiet_transformers, read_json
 from recipes.models.weights import USE_OWN_CLASS
 
@@ -136,7 +136,7 @@ def is_loaded_adapter(model: Any) -> bool:
 def merged(model: Any) -> Any:
     """A plain model from a ``PeftModel``, which is used up. In 16 bits, much of a small update would be lost."""
     model = model.to("cpu", torch.float32).eval()
-    expected = made_up_outputs(with_named_outputs(model.get_base_model()))
+    expected = dummy_outputs(with_named_outputs(model.get_base_model()))
     if any(getattr(settings, "layer_replication", None) for settings in model.peft_config.values()):
         for module in model.modules():  # the copies of a layer share their weights, and each has its own update
             for name, weight in list(module.named_parameters(recurse=False)):
@@ -148,7 +148,7 @@ def merged(model: Any) -> Any:
             f"This adapter can't be merged into its model's weights ({first_line(error)}). Train one that can, as "
             "LoRA can."
         ) from error
-    found = made_up_outputs(with_named_outputs(plain))
+    found = dummy_outputs(with_named_outputs(plain))
     if any((found[name] - value).norm() > 1e-3 * value.norm() + 1e-5 for name, value in expected.items()):
         raise InputError(
             "Merging this adapter changes the model's outputs, as it does if the adapter is disabled or its layers "

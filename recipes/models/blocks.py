@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -59,26 +58,16 @@ class Encoder:
         return attending[-1] if attending and self.reads_first else len(self.blocks)
 
 
-_BERT_BLOCK = attrgetter(
-    "attention.self.query",
-    "attention.self.key",
-    "attention.self.value",
-    "attention.output.dense",
-    "attention.output.LayerNorm",
-    "intermediate.dense",
-    "output.dense",
-    "output.LayerNorm",
-)
-_DISTILBERT_BLOCK = attrgetter(
-    "attention.q_lin",
-    "attention.k_lin",
-    "attention.v_lin",
-    "attention.out_lin",
-    "sa_layer_norm",
-    "ffn.lin1",
-    "ffn.lin2",
-    "output_layer_norm",
-)
+_PARTS = {  # each part of a Block, with its name in BERT and RoBERTa, and in DistilBERT
+    "query": ("attention.self.query", "attention.q_lin"),
+    "key": ("attention.self.key", "attention.k_lin"),
+    "value": ("attention.self.value", "attention.v_lin"),
+    "attention_output": ("attention.output.dense", "attention.out_lin"),
+    "attention_norm": ("attention.output.LayerNorm", "sa_layer_norm"),
+    "up": ("intermediate.dense", "ffn.lin1"),
+    "down": ("output.dense", "ffn.lin2"),
+    "output_norm": ("output.LayerNorm", "output_layer_norm"),
+}
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
 _FAMILIES = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "Camembert")
 
@@ -105,19 +94,19 @@ def encoder_parts(model: Any) -> Encoder | None:
     activation = config.activation if distilled else config.hidden_act
     if activation not in _ACTIVATIONS or getattr(config, "is_decoder", False) or (embedder and not _is_usual(embedder)):
         return None
-    embeddings, parts = network.base_model.embeddings, [block for _, block in network_layers(network)]
+    embeddings, blocks = network.base_model.embeddings, [parts for _, parts in network_layers(network)]
     pooler, classifier = _head_layers(network, family, head)
-    modules = [*filter(None, (pooler, classifier)), embeddings.word_embeddings, *chain.from_iterable(parts)]
-    if not parts or any(type(module) not in (nn.Linear, nn.LayerNorm, nn.Embedding) for module in modules):
+    modules = [*filter(None, (pooler, classifier)), embeddings.word_embeddings]
+    modules += [part for parts in blocks for part in parts.values()]
+    if not blocks or any(type(module) not in (nn.Linear, nn.LayerNorm, nn.Embedding) for module in modules):
         return None  # wrapped layers, such as an adapter's
-    head_size = config.hidden_size // config.num_attention_heads
     return Encoder(
         embeddings.word_embeddings,
         embeddings.position_embeddings,
         None if distilled else embeddings.token_type_embeddings,
         embeddings.LayerNorm,
         None if family in ("Bert", "DistilBert") else embeddings.padding_idx,
-        tuple(Block(*block, heads=block[0].out_features // head_size) for block in parts),  # type: ignore[misc]
+        tuple(Block(**parts, heads=parts["query"].out_features // head_size(config)) for parts in blocks),
         _ACTIVATIONS[activation],
         pooler,
         "relu" if distilled else "tanh",
@@ -127,14 +116,17 @@ def encoder_parts(model: Any) -> Encoder | None:
     )
 
 
-def network_layers(network: Any) -> list[tuple[Any, tuple[Any, ...]]]:
-    """Each layer of a transformers model, and its parts in the order of ``Block``. Empty for another family."""
+def network_layers(network: Any) -> list[tuple[Any, dict[str, Any]]]:
+    """Each layer of a transformers model, and its parts under their names in ``Block``. Empty for another family."""
     base = network.base_model
     if type(base).__name__.removesuffix("Model") not in _FAMILIES:
         return []
-    if hasattr(base, "transformer"):
-        return [(layer, _DISTILBERT_BLOCK(layer)) for layer in base.transformer.layer]
-    return [(layer, _BERT_BLOCK(layer)) for layer in base.encoder.layer]
+    layers, column = (base.transformer.layer, 1) if hasattr(base, "transformer") else (base.encoder.layer, 0)
+    return [(layer, {part: attrgetter(names[column])(layer) for part, names in _PARTS.items()}) for layer in layers]
+
+
+def head_size(config: Any) -> int:
+    return int(config.hidden_size // config.num_attention_heads)
 
 
 def _head_layers(model: Any, family: str, head: str) -> tuple[Any, Any]:

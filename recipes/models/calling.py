@@ -52,14 +52,14 @@ def with_named_outputs(model: Any) -> Any:
     hooks = hooks_of(model)
     if _name_outputs in hooks or not any(map(is_own, (model.forward, *hooks))):
         return model
-    twin = copy_sharing_weights(model)
-    twin.register_forward_pre_hook(_drop_return_dict, with_kwargs=True)
-    twin.register_forward_hook(_name_outputs)
-    return twin
+    named = copy_sharing_weights(model)
+    named.register_forward_pre_hook(_drop_return_dict, with_kwargs=True)
+    named.register_forward_hook(_name_outputs)
+    return named
 
 
-def made_up_outputs(model: Any, padding: int = 0) -> dict[str, Tensor]:
-    """The outputs for two made-up texts of five tokens, which have this much padding on the right."""
+def dummy_outputs(model: Any, padding: int = 0) -> dict[str, Tensor]:
+    """The outputs for two dummy texts of five tokens, which have this much padding on the right."""
     config, mask = model.config, (torch.arange(5 + padding) < 5).long().repeat(2, 1)
     ids = torch.arange(5, 10 + padding) + torch.tensor([[0], [5]])
     ids = (ids % getattr(config, "vocab_size", 256)).where(mask.bool(), getattr(config, "pad_token_id", None) or 0)
@@ -89,8 +89,8 @@ def hooks_of(module: nn.Module) -> list[Any]:
 
 
 def _drop_return_dict(model: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    named = "return_dict" in inspect.signature(model.forward).parameters
-    return args, {name: value for name, value in options.items() if named or name != "return_dict"}
+    keep = "return_dict" in inspect.signature(model.forward).parameters
+    return args, {name: value for name, value in options.items() if keep or name != "return_dict"}
 
 
 def _name_outputs(model: nn.Module, args: Any, outputs: Any) -> Any:

@@ -16,28 +16,10 @@ from recipes.errors import InputError, require_flags
 from recipes.models import adapters, heads, sentence, setfit, weights
 from recipes.models.calling import is_own, with_named_outputs
 from recipes.models.embedder import Embedder
-from recipes.models.heads import answers_questions, require_classifier, saved_to_answer
-from recipes.models.sources import TRANSFORMERS_5, load_config, quiet_transformers, read_json
-from recipes.models.tokenization import find_tokenizer, fit_padding, load_tokenizer, token_limit, tokenizer_state
+from recipes.models.heads import require_classifier
+from recipes.models.sources import load_config, quiet_transformers, read_json
+from recipes.models.tokenization import find_tokenizer, fit_padding, load_tokenizer
 from recipes.tensor.attached_codes import as_evaluated
-
-__all__ = [
-    "TRANSFORMERS_5",
-    "Checkpoint",
-    "Model",
-    "answers_questions",
-    "for_inference",
-    "load_checkpoint",
-    "load_config",
-    "load_tokenizer",
-    "plain_model",
-    "quiet_transformers",
-    "reconfigured",
-    "require_classifier",
-    "saved_to_answer",
-    "token_limit",
-    "tokenizer_state",
-]
 
 
 @dataclass(frozen=True)
@@ -101,7 +83,7 @@ def load_checkpoint(
             f"A {name} has no classifier. Load it with AutoModelForSequenceClassification, or pass task='embedding'."
         )
     heads.require_head(head, task)
-    return _paired(name, for_inference(model), load_tokenizer(tokenizer, trust_code), notes, task)
+    return _checked(name, for_inference(model), load_tokenizer(tokenizer, trust_code), notes, task)
 
 
 def plain_model(model: Any, task: str | None = None) -> tuple[Any, list[str]]:
@@ -128,12 +110,10 @@ def for_inference(model: Any) -> Any:
     """
     model = with_named_outputs(model)
     with as_evaluated(model) as attached:
-        if attached:
-            return copy.deepcopy(model).to("cpu", torch.float32).eval()
-    ready = all(p.device.type == "cpu" and p.dtype == torch.float32 for p in model.parameters())
-    if ready and not any(module.training for module in model.modules()):
-        return model
-    return copy.deepcopy(model).to("cpu", torch.float32).eval()
+        ready = all(p.device.type == "cpu" and p.dtype == torch.float32 for p in model.parameters())
+        if ready and not attached and not any(module.training for module in model.modules()):
+            return model
+        return copy.deepcopy(model).to("cpu", torch.float32).eval()
 
 
 def reconfigured(model: Any, **settings: Any) -> Any:
@@ -154,8 +134,12 @@ def _from_files(
     adapter = adapters.find_adapter(source, base_model)
     folder = adapter.base if adapter else sentence.encoder_folder(source)  # where the encoder's weights are
     config = adapter.config(trust_code) if adapter else load_config(folder, trust_code)
-    homes = [source, folder] if adapter else [source]  # where sentence-transformers' files may be
-    head = heads.SEQUENCE if new_head else _head(homes, config, adapter.head if adapter else None, task)
+    sources = [source, folder] if adapter else [source]  # where sentence-transformers' files may be
+    if new_head or task:  # a task may ask for any head: weights that the checkpoint lacks for it are refused later
+        head = heads.SEQUENCE if new_head else heads.TASK_HEADS[str(task)]
+    else:
+        saved = (adapter and adapter.head) or heads.saved_head(config)
+        head = saved or (heads.EMBEDDING if sentence.has_modules(sources) else heads.SEQUENCE)
     notes, setfit_head = [], None
     if not new_head and task != "embedding" and setfit.is_saved_in(source):
         setfit_head, head = setfit.read_head(source, trust_code), heads.EMBEDDING
@@ -166,7 +150,7 @@ def _from_files(
         require_classifier(source, config, [] if new_head else config.architectures or [])
     elif not heads.is_encoder_alone(config, config.architectures or []):
         notes.append("The model is an encoder-decoder, and its encoder alone was used, as in sentence-transformers.")
-    pooled = head == heads.EMBEDDING and any(read_json(home, "modules.json") for home in homes)
+    pooled = head == heads.EMBEDDING and sentence.has_modules(sources)
     if not new_head and setfit_head is None:
         complete = bool(pooled or adapter or heads.saved_head(config))
         notes += weights.check_other_files(source, complete=complete, encoder_only=task == "embedding")
@@ -174,8 +158,8 @@ def _from_files(
     if new_head and sorted(map(str.lower, new_head)) != sorted(str(name).lower() for name in config.id2label.values()):
         config.update(heads.label_settings(new_head) | {"problem_type": None})
     if tokenizer is None:
-        relatives = _relatives(source, folder if adapter else None)
-        tokenizer, more = find_tokenizer(source if adapter else folder, relatives, config, trust_code)
+        fallbacks = _tokenizer_fallbacks(source, folder if adapter else None)
+        tokenizer, more = find_tokenizer(source if adapter else folder, fallbacks, config, trust_code)
         notes += more
     tokenizer = load_tokenizer(tokenizer, trust_code)
     if (dtype := str(getattr(config, weights.DTYPE, "")).removeprefix("torch.")) in ("float16", "bfloat16"):
@@ -198,26 +182,17 @@ def _from_files(
 
     # Last, whatever sentence-transformers or SetFit put on top.
     if head == heads.EMBEDDING:
-        model, more = sentence.embedder(model, homes)
+        model, more = sentence.embedder(model, sources)
         notes += more
         model = setfit.classifier(source, model, setfit_head) if setfit_head else model
         heads.require_head(heads.head_of(model), task)
     elif not new_head:
         sentence.read_cross_encoder(source, model.config)
     name = Path(source).resolve().name if Path(source).is_dir() else source
-    return replace(_paired(name, model.eval(), tokenizer, notes, task), size=weights.weights_size(folder))
+    return replace(_checked(name, model.eval(), tokenizer, notes, task), size=weights.weights_size(folder))
 
 
-def _head(homes: list[str], config: Any, adapters_head: str | None, task: str | None) -> str:
-    """``task`` may ask for any head: weights that the checkpoint lacks for it are refused later."""
-    if task is not None:
-        return heads.TASK_HEADS[task]
-    if saved := adapters_head or heads.saved_head(config):
-        return saved
-    return heads.EMBEDDING if any(read_json(home, "modules.json") for home in homes) else heads.SEQUENCE
-
-
-def _relatives(source: str, base: str | None) -> list[str]:
+def _tokenizer_fallbacks(source: str, base: str | None) -> list[str]:
     """Where else the tokenizer may be: in Trainer's output folder, or with the model that this one started from."""
     folder = Path(source).resolve()
     parent = str(folder.parent) if folder.is_dir() and folder.name.startswith("checkpoint-") else None
@@ -225,7 +200,7 @@ def _relatives(source: str, base: str | None) -> list[str]:
     return [place for place in (parent, base, start) if place]
 
 
-def _paired(name: str, model: Any, tokenizer: Any, notes: Sequence[str], task: str | None) -> Checkpoint:
+def _checked(name: str, model: Any, tokenizer: Any, notes: Sequence[str], task: str | None) -> Checkpoint:
     """Check that the model and the tokenizer fit each other, and make their settings agree."""
     vocabulary = getattr(model.config, "vocab_size", None)
     if vocabulary is not None and len(tokenizer) > vocabulary:

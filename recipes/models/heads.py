@@ -11,7 +11,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from recipes.errors import InputError, unknown
-from recipes.models.calling import is_own, made_up_outputs, own_code
+from recipes.models.calling import dummy_outputs, is_own, own_code
 from recipes.models.embedder import LOGITS, Embedder, EmbedderSettings
 
 SEQUENCE, TOKEN, ANSWER, EMBEDDING = "text-classification", "token-classification", "question-answering", "embedding"
@@ -105,7 +105,7 @@ def require_outputs(model: Any) -> None:
     """Refuse a model whose own code gives something else than its class and its config say."""
     if (head := head_of(model)) == EMBEDDING or not own_code(model):
         return
-    outputs, name, count = made_up_outputs(model), type(model).__name__, model.config.num_labels
+    outputs, name, count = dummy_outputs(model), type(model).__name__, model.config.num_labels
     shapes = {key: tuple(value.shape) for key, value in outputs.items()}
     found = shapes.get("start_logits" if head == ANSWER else "logits", next(iter(shapes.values()), ()))
     if found != (wanted := {ANSWER: (2, 5), TOKEN: (2, 5, count)}.get(str(head), (2, count))):

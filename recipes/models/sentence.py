@@ -76,6 +76,10 @@ def model_type(source: str) -> str:
     return kind
 
 
+def has_modules(sources: Sequence[str]) -> bool:
+    return any(read_json(source, "modules.json") for source in sources)
+
+
 def pools_to_score(source: str) -> bool:
     """Whether it is a cross-encoder whose head is made of modules, and is not in its transformers model."""
     return model_type(source) == CROSS_ENCODER and len(read_json(source, "modules.json") or ()) > 1

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from recipes.errors import InputError
-from recipes.models.blocks import Encoder, find_encoder, network_layers
+from recipes.models.blocks import Encoder, find_encoder, head_size, network_layers
 from recipes.models.embedder import Embedder
 
 LAYER_SHAPES = "layer_shapes"
@@ -61,10 +61,6 @@ def shape_of(model: Any) -> Shape:
     return Shape(encoder.words.embedding_dim, heads, neurons)
 
 
-def head_size(config: Any) -> int:
-    return int(config.hidden_size // config.num_attention_heads)
-
-
 def fit_to_config(model: Any) -> Any:
     """Give a newly built transformers model the ``layer_shapes`` of its config, if it has any. The model is changed."""
     config = model.config
@@ -74,11 +70,12 @@ def fit_to_config(model: Any) -> Any:
     sizes_fit = all(len(pair) == 2 and all(type(n) is int and n >= 0 for n in pair) for pair in shapes)
     if not layers or len(shapes) != len(layers) or not sizes_fit:
         raise InputError(f"{LAYER_SHAPES} doesn't fit this {type(model).__name__}. Save the model again.")
-    for (layer, (query, key, value, output, _, up, down, _)), (heads, neurons) in zip(layers, shapes, strict=True):
-        for reader, count in ((query, heads * size), (key, heads * size), (value, heads * size), (up, neurons)):
-            _resize(reader, config.hidden_size, count)
-        _resize(output, heads * size, config.hidden_size)
-        _resize(down, neurons, config.hidden_size)
+    for (layer, parts), (heads, neurons) in zip(layers, shapes, strict=True):
+        for name in ("query", "key", "value"):
+            _resize(parts[name], config.hidden_size, heads * size)
+        _resize(parts["up"], config.hidden_size, neurons)
+        _resize(parts["attention_output"], heads * size, config.hidden_size)
+        _resize(parts["down"], neurons, config.hidden_size)
         if not heads:
             name = "attention.self" if hasattr(layer.attention, "self") else "attention"
             layer.set_submodule(name, NoAttention(layer.get_submodule(name)))

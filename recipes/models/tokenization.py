@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from recipes.errors import InputError
-from recipes.models.calling import made_up_outputs
+from recipes.models.calling import dummy_outputs
 from recipes.models.sources import find_file, from_pretrained, loading, quiet_transformers
 
 _NO_LIMIT = 1_000_000  # tokenizers that state no limit say 1e30
@@ -43,14 +43,14 @@ def load_tokenizer(source: Any, trust_code: bool = False) -> Any:
     return tokenizer
 
 
-def find_tokenizer(source: str, relatives: Iterable[str], config: Any, trust_code: bool) -> tuple[Any, list[str]]:
-    """The source's own tokenizer; if it has none, that of the first relative whose vocabulary fits, with a note."""
+def find_tokenizer(source: str, fallbacks: Iterable[str], config: Any, trust_code: bool) -> tuple[Any, list[str]]:
+    """The source's own tokenizer; if it has none, that of the first fallback whose vocabulary fits, with a note."""
     if not any(find_file(source, name) for name in (*_FILES, *_SENTENCEPIECE)):
-        for relative in relatives:
+        for fallback in fallbacks:
             with suppress(InputError):
-                tokenizer = load_tokenizer(relative, trust_code)
+                tokenizer = load_tokenizer(fallback, trust_code)
                 if 0 <= getattr(config, "vocab_size", 0) - len(tokenizer) < 128:  # tables are padded to round sizes
-                    name = os.path.basename(relative) if os.path.isdir(relative) else relative
+                    name = os.path.basename(fallback) if os.path.isdir(fallback) else fallback
                     return tokenizer, [f"The model has no tokenizer, so that of {name} was used: see tokenizer=."]
         if os.path.isdir(source) and not find_file(source, "config.json"):
             raise _no_tokenizer(source)
@@ -64,7 +64,7 @@ def fit_padding(tokenizer: Any, model: Any) -> list[str]:
     """
     if tokenizer.padding_side != "left":
         return []
-    alone, padded = (next(iter(made_up_outputs(model, padding).values())) for padding in (0, 3))
+    alone, padded = (next(iter(dummy_outputs(model, padding).values())) for padding in (0, 3))
     if not torch.allclose(alone, padded[:, : alone.shape[1]], rtol=1e-3, atol=1e-4):
         return ["The tokenizer pads on the left, which this model needs. A text's result may depend on its batch."]
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"

@@ -4,7 +4,7 @@ Nothing is traced or pattern-matched, so attention, GELU and LayerNorm are one n
 loaded, and layers may differ in shape. Two kinds of work are left out, neither of which changes the result:
 
 * Padding. The batch's real tokens are packed into one (tokens, hidden) matrix, and only attention sees the padded
-  rectangle. So padding costs no matrix product, and can't stretch an activation scale. A head with an output for
+  batch. So padding costs no matrix product, and can't stretch an activation scale. A head with an output for
   each position keeps its padding, so as to equal PyTorch everywhere.
 * Most of the last layer with attention, and of any after it, if the head reads the first token alone. The other tokens
   only supply keys and values.
@@ -31,10 +31,10 @@ from recipes.runtime.graph import CONTRIB, Graph
 
 @dataclass(frozen=True)
 class _Packing:
-    """Names of the index tensors that lead between the padded rectangle and the packed rows."""
+    """Names of the index tensors that lead between the padded batch and the packed rows."""
 
     columns: str  # (length,): 0, 1, 2, ...
-    kept: str  # (tokens, 2): each packed row's cell in the rectangle
+    kept: str  # (tokens, 2): each packed row's cell in the padded batch
     rows: str  # (batch, length): each cell's packed row; padding points at a neighbour, which attention masks
     first: str  # (batch,): the packed row of each text's first token
     mask: str  # (batch, length), int32
@@ -103,12 +103,12 @@ def _pool(g: Graph, x: str, packing: _Packing, mode: str) -> str:
 
 
 def _output_vector(g: Graph, pooled: list[str], embedder: Embedder) -> None:
-    x, size = g.op("Concat", *pooled, axis=1), len(pooled) * g.config.hidden_size
+    x, size = g.op("Concat", *pooled, axis=1), embedder.dimension
     dense: Iterator[Any] = iter(embedder.dense)
     for step in embedder.settings.steps:
         if step == "dense":
             layer, activation = next(dense)
-            x, size = _activate(g, g.linear(x, layer), type(activation).__name__.lower()), layer.out_features
+            x = _activate(g, g.linear(x, layer), type(activation).__name__.lower())
         elif step == "log_sigmoid":
             x = g.op("Neg", g.op("Softplus", g.op("Neg", x)))
         else:
@@ -119,8 +119,8 @@ def _output_vector(g: Graph, pooled: list[str], embedder: Embedder) -> None:
 
 
 def _embed(g: Graph, encoder: Encoder, packing: _Packing, has_segments: bool) -> str:
-    def packed(rectangle: str) -> str:
-        return g.op("GatherND", rectangle, packing.kept)
+    def packed(padded: str) -> str:
+        return g.op("GatherND", padded, packing.kept)
 
     if encoder.padding_index is None:
         positions = g.op("Expand", packing.columns, g.op("Shape", "input_ids"))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,9 @@ from recipes.models.heads import EMBEDDING, task_name
 from recipes.models.sentence import is_loaded_wrapper
 from recipes.models.sources import quiet_transformers
 from recipes.models.tokenization import load_tokenizer, token_limit
-from recipes.runtime.codes import fits_kernel
 from recipes.runtime.direct import write_direct
-from recipes.runtime.graph import Graph
+from recipes.runtime.graph import Graph, fits_kernel
 from recipes.runtime.session import external_files, open_session
-from recipes.runtime.smoothquant_scales import noted_scales
 from recipes.runtime.traced import trace, write_traced
 from recipes.tasks import check_task_name
 from recipes.tensor import Int8Plan, quantized_weights, round_weights, weight_layers
@@ -44,7 +43,7 @@ class Export:
 
     path: Path
     writer: str  # "direct", or "torch.onnx.export" for the fallback
-    error: float  # from float PyTorch on made-up padded batches, relative
+    error: float  # from float PyTorch on padded dummy batches, relative
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -88,7 +87,7 @@ def export_onnx(
     files.require_writable(path.parent)
     kept = quantized_weights(model)
     exporter = Exporter(with_float_layers(model), None if tokenizer is None else load_tokenizer(tokenizer))
-    plan = round_weights(exporter.model, input_scales=noted_scales(exporter.model)) if int8 else Int8Plan()
+    plan = round_weights(exporter.model, input_scales=stored_scales(exporter.model)) if int8 else Int8Plan()
     kept = {name: codes for name, codes in kept.items() if name not in plan.input_scales}
     if not int8:  # what computes in float goes on doing so, with the very same values
         tables = {name for layer, name in weight_layers(model).items() if isinstance(layer, torch.nn.Embedding)}
@@ -111,9 +110,9 @@ class Exporter:
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
         self.model = for_inference(model)
         self.inputs = input_names(self.model, tokenizer)
-        self._probes = [self._made_up(3, 13), self._made_up(1, 6), self._made_up(2, 150)]
+        self._batches = [self._dummy_batch(3, 13), self._dummy_batch(1, 6), self._dummy_batch(2, 150)]
         with quiet_transformers():
-            results = [run(self.model, probe) for probe in self._probes]
+            results = [run(self.model, batch) for batch in self._batches]
         self._expected = [{name: value.numpy() for name, value in result.items()} for result in results]
         if not all(np.isfinite(value).all() for value in self._expected[0].values()):
             raise InputError("The model's own outputs are NaN or infinite. Use a checkpoint from before it diverged.")
@@ -154,15 +153,15 @@ class Exporter:
         return Export(path, self.writer, error)
 
     def _write(self, path: Path, plan: Int8Plan) -> float:
-        """Write the graph, run it on the made-up batches, and return its relative error from PyTorch."""
+        """Write the graph, run it on the dummy batches, and return its relative error from PyTorch."""
         graph = Graph(self.model, plan)
         self._fill(graph)
         graph.save(path)
         del graph
         session = open_session(path)
         found, wanted = [], []
-        for probe, expected in zip(self._probes, self._expected, strict=True):
-            outputs = session.run(list(expected), {name: tensor.numpy() for name, tensor in probe.items()})
+        for batch, expected in zip(self._batches, self._expected, strict=True):
+            outputs = session.run(list(expected), {name: tensor.numpy() for name, tensor in batch.items()})
             for output, value in zip(outputs, expected.values(), strict=True):
                 found.append(output.reshape(value.shape).ravel())
                 wanted.append(value.ravel())
@@ -173,14 +172,14 @@ class Exporter:
         """The function that fills a graph: from the encoder's parts, or without them from a trace of the model."""
         if encoder:
             return partial(write_direct, encoder=encoder, inputs=self.inputs)
-        traced = trace(self.model, self._probes[0], list(self._expected[0]))
+        traced = trace(self.model, self._batches[0], list(self._expected[0]))
         shapes = {}  # an axis whose size differs between two batches is the batch or the length
         for name, value in self._expected[0].items():
             sizes = zip(value.shape, self._expected[1][name].shape, strict=True)
             shapes[name] = [a if a == b else "length" if axis else "batch" for axis, (a, b) in enumerate(sizes)]
         return partial(write_traced, traced=traced, inputs=self.inputs, shapes=shapes)
 
-    def _made_up(self, batch: int, length: int) -> dict[str, torch.Tensor]:
+    def _dummy_batch(self, batch: int, length: int) -> dict[str, torch.Tensor]:
         """Random tokens in two segments, each row shorter than the one before."""
         config, generator = self.model.config, torch.Generator().manual_seed(batch)
         length = min(length, token_limit(config))
@@ -194,3 +193,29 @@ class Exporter:
             "token_type_ids": mask * (columns >= length // 3) * (getattr(config, "type_vocab_size", 0) > 1),
         }
         return {name: tensors[name] for name in self.inputs}
+
+
+def store_scales(model: Any, scales: Mapping[str, torch.Tensor]) -> None:
+    """Keep SmoothQuant scales in the model's config, so that an export with no calibration set can still use them.
+
+    ``config.smoothing`` maps a weight's name to one letter for each input channel: "k" is 1, and each later letter
+    doubles it. Any scales give the same model in float, so stale or edited ones can only change the rounding error.
+    """
+    letters = {name: (each.log2().round() + ord("k")).clamp(ord("a"), ord("z")) for name, each in scales.items()}
+    stored = {name: bytes(each.int().tolist()).decode() for name, each in letters.items()}
+    for config in (model.config, model.base_model.config):  # an embedder has two
+        config.smoothing = stored
+
+
+def stored_scales(model: Any) -> dict[str, torch.Tensor]:
+    """The stored scales that still fit their layers. Equal ones are one tensor, so that layers can share a product."""
+    stored, layers = getattr(model.config, "smoothing", None), weight_layers(model)
+    if not isinstance(stored, dict):
+        return {}
+    tables = {name for layer, name in layers.items() if not isinstance(layer, torch.nn.Linear)}
+    read = cache(lambda letters: 2.0 ** (torch.tensor(list(letters.encode())) - ord("k")))
+    return {
+        name: read(stored[name])
+        for layer, name in layers.items()
+        if name not in tables and re.fullmatch(f"[a-z]{{{layer.in_features}}}", str(stored.get(name)))
+    }

@@ -13,8 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from recipes import __version__
-from recipes.runtime.codes import kernel_operands
-from recipes.tensor import Grid, Int8Plan, QuantizedTensor, quantize_for_kernel, weight_layers
+from recipes.tensor import Grid, Int8Plan, QuantizedTensor, can_saturate, quantize_for_kernel, weight_layers
 
 OPSET = 18
 CONTRIB = "com.microsoft"  # ONNX Runtime's own operators, which every stock build has
@@ -70,7 +69,7 @@ class Graph:
         if name not in self.plan.weights:
             return self.op("Gather", self.constant(layer.weight, name), ids)
         tied = any(isinstance(other, nn.Linear) and own == name for other, own in self.names.items())
-        codes, scale, zero_point = kernel_operands([self.plan.weights[name]], multiplied=tied)
+        codes, scale, zero_point = _kernel_operands([self.plan.weights[name]], multiplied=tied)
         rows = self.op("Cast", self.op("Gather", self.constant(codes, name), ids), to=TensorProto.FLOAT)
         if zero_point is not None:
             offsets = self.constant(zero_point.float()[:, None], f"{name}.row_zero_point")
@@ -149,7 +148,7 @@ class Graph:
 
     def _store(self, weights: list[QuantizedTensor], name: str) -> tuple[str, str, str]:
         """The names of the stored codes, scales and zero points. The last is empty if all are 0."""
-        codes, scale, zero_point = kernel_operands(weights, multiplied=True)
+        codes, scale, zero_point = _kernel_operands(weights, multiplied=True)
         zero = "" if zero_point is None else self.constant(zero_point, f"{name}.zero_point")
         return self._matrix(codes, name), self.constant(scale, f"{name}.scale"), zero
 
@@ -181,3 +180,37 @@ class Graph:
         if name in self._tables:
             return self.op("Transpose", name, perm=[1, 0])
         return self.constant(weight.T, f"{name}.T")
+
+
+def _kernel_operands(weights: list[QuantizedTensor], multiplied: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The stacked 8-bit codes, per-channel scales and any zero points that ONNX Runtime's kernels take.
+
+    Codes that have a zero point, or that could saturate when they are ``multiplied`` (an embedding's are not), are
+    shifted to uint8, whose kernel is slower but exact everywhere. Only codes that no int8 kernel can take (more than
+    8 bits, an offset, or groups within a row) are rounded again.
+    """
+    centred, scales = [], []
+    for weight in weights:
+        weight = weight if fits_kernel(weight) else quantize_for_kernel(weight.dequantize())
+        centred.append(_centred(weight))
+        scales.append(weight.spread(weight.scale)[:, 0])
+    codes, scale = torch.cat(centred), torch.cat(scales)
+    if codes.min() >= -128 and codes.max() <= 127:
+        if not (multiplied and can_saturate(codes)):
+            return codes.to(torch.int8), scale, None
+        zero_point = torch.full_like(codes[:, 0], 128)
+    else:
+        zero_point = -codes.amin(1).clamp(max=0)
+    return (codes + zero_point[:, None]).to(torch.uint8), scale, zero_point.to(torch.uint8)
+
+
+def fits_kernel(weight: QuantizedTensor) -> bool:
+    """Whether a matrix's codes can be kept as they are."""
+    if weight.offset is not None or weight.group_size % weight.codes.shape[1]:
+        return False
+    codes = _centred(weight)
+    return bool((codes.amax(1).clamp(min=0) - codes.amin(1).clamp(max=0)).max() <= 255)  # a row's range includes zero
+
+
+def _centred(weight: QuantizedTensor) -> Tensor:
+    return weight.codes - weight.spread(weight.zero_point)

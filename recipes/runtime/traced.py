@@ -29,16 +29,16 @@ _DOMAIN = "recipes"
 
 def trace(model: Any, example: Mapping[str, Tensor], outputs: Sequence[str]) -> onnx.GraphProto:
     """The model's graph, with free batch and length. ``example`` should be padded, or masking may be traced away."""
-    twin = copy_sharing_weights(model)
-    for index, layer in enumerate(weight_layers(twin)):
+    traceable = copy_sharing_weights(model)
+    for index, layer in enumerate(weight_layers(traceable)):
         layer.forward = partial(_placeholder, layer, index)
     free = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
     with _silence(), quiet_transformers(), torch.no_grad():
-        for part in twin.modules():  # the user's class may hold an encoder without being a transformers model
+        for part in traceable.modules():  # the user's class may hold an encoder without being a transformers model
             if hasattr(part, "set_attn_implementation"):
                 part.set_attn_implementation("eager")
         program = torch.onnx.export(
-            _ByName(twin, list(example), outputs).eval(),
+            _ByName(traceable, list(example), outputs).eval(),
             tuple(example.values()),
             input_names=list(example),
             output_names=[f"traced.{name}" for name in outputs],

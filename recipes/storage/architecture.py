@@ -20,9 +20,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from recipes.errors import InputError, first_line
 from recipes.models.calling import own_code
-from recipes.models.checkpoint import quiet_transformers
 from recipes.models.embedder import ACTIVATIONS, LOGITS, Embedder, EmbedderSettings
 from recipes.models.shapes import fit_to_config
+from recipes.models.sources import quiet_transformers
 
 _INTO = "Build the model yourself and pass it as into=."
 _ATTENTION = ("eager", "sdpa")  # any other name may stand for a kernel on the hub

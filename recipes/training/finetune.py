@@ -17,8 +17,8 @@ from recipes import progress
 from recipes.data import Data, load_data, sample_rows
 from recipes.errors import InputError, python_number, require_counts, require_positive, require_seed
 from recipes.models import Checkpoint, Model, load_checkpoint
-from recipes.models.checkpoint import token_limit
 from recipes.models.heads import SEQUENCE, task_name
+from recipes.models.tokenization import token_limit
 from recipes.tasks import Classification, MultiLabel, Task, find_task
 from recipes.tasks.multi_label import are_flags, label_lists, listed_classes
 from recipes.tasks.question_answering import has_answers

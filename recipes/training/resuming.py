@@ -17,7 +17,7 @@ import transformers
 
 from recipes import cache, machine, processes, progress
 from recipes.errors import InputError
-from recipes.models.checkpoint import TRANSFORMERS_5
+from recipes.models.sources import TRANSFORMERS_5
 
 SECONDS = 300.0  # between checkpoints
 _WHOLE = "whole"  # an empty file, written once every process has saved its part

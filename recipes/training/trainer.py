@@ -19,7 +19,7 @@ from torch import Tensor
 from recipes import files, machine, processes, progress
 from recipes.errors import InputError, python_number
 from recipes.models import Checkpoint, for_inference
-from recipes.models.checkpoint import TRANSFORMERS_5, quiet_transformers
+from recipes.models.sources import TRANSFORMERS_5, quiet_transformers
 from recipes.training.distillation import HIDDEN_WEIGHT, distillation_loss, task_logits
 from recipes.training.resuming import checkpointing
 
