@@ -104,7 +104,7 @@ def test_a_shared_weight_is_restored_into_a_tied_or_an_untied_model(attach, dete
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda s: s["tensors"].pop("4.bias"), "it lacks 4.bias"),
+        (lambda s: s["tensors"].pop("4.bias"), "the state lacks 4.bias"),
         (lambda s: s["tensors"].update(extra=X), "model lacks extra"),
         (lambda s: s["tensors"].update({"4.bias": X}), r"4.bias is \(16, 64\)"),
         (lambda s: s["tensors"].update({"4.bias": torch.arange(2)}), "int64"),

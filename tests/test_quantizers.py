@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from recipes import InputError
 from recipes.quantize import LSQ, BaseQuantizer, DiffQuantizer, UniformQuantizer
-from recipes.quantize.diffq import add_noise, quantize
+from recipes.quantize.diffq import add_noise, logits_from_bits
 from recipes.quantize.lsq import fake_quantize, least_error_step
 from recipes.tensor import quantize_min_max, quantize_symmetric, quantized_weights
 
@@ -276,8 +276,12 @@ def test_noise_is_in_proportion_to_each_group_s_step(noise, spread):
 
 
 def test_diffq_ends_with_min_max_quantization_at_each_group_s_bits():
-    bits = (torch.arange(147) % 16 + 1).to(torch.uint8)  # the last group is short
-    same(quantize(X, bits, 7)[1], quantize_min_max(X, bits, 7).dequantize())
+    model, bits = nn.ParameterList([X.clone()]), torch.arange(147) % 16 + 1  # the last group is short
+    quantizer = DiffQuantizer(model, 7, min_bits=1, max_bits=16, min_size=0)
+    quantizer.learned("0").data.copy_(logits_from_bits(bits, 1, 16))
+    quantizer.quantize()
+    for group, (found, width) in enumerate(zip(model[0].flatten().split(7), bits.tolist(), strict=True)):
+        same(found, quantize_min_max(X, width).dequantize().flatten().split(7)[group])
 
 
 @pytest.mark.parametrize("param", ["bits", "noise"])

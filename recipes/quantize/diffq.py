@@ -8,15 +8,16 @@ that size instead, which has a true gradient for w and for b, and b need not be 
     b = b_min + sigmoid(l) * (b_max - b_min)
     loss = task_loss(w + delta / 2 * noise) + penalty * (the sum of every weight's b, in MB)
 
-So bits stay only where noise hurts. At the end each b is rounded, and the weights are quantized to that many bits.
-A group is ``group_size`` consecutive weights, and the last may be shorter. To train a layer:
+So bits stay only where noise hurts. At the end each b is rounded, and plain min-max quantization does the rest: a
+weight becomes the nearest multiple of its group's delta. A group is ``group_size`` consecutive weights, and the last
+may be shorter. To train a layer:
 
     logits = nn.Parameter(logits_from_bits(torch.full((groups,), 8.0), 2, 15))  # give it to the optimizer too
     bits = bits_from_logits(logits, 2, 15)
     y = functional.linear(x, add_noise(layer.weight, bits, group_size), layer.bias)
     loss = criterion(y, labels) + penalty * size_in_bits(layer.weight, bits, group_size) / 2**23
 
-Departure from the paper: from 2 bits up the levels are shifted so that zero is one of them, which keeps pruning.
+Departure from the paper: the range includes zero, and the levels are shifted so that it is one, which keeps pruning.
 """
 
 from __future__ import annotations
@@ -27,7 +28,6 @@ import torch
 from torch import Tensor
 
 LOGIT_MARGIN = 1e-3  # keeps a sigmoid this far from 0 and 1, where its logit would be infinite
-LEAST_SCALE = torch.finfo(torch.float32).tiny ** 0.5  # for a tensor of zeros, which has no range
 
 
 def bits_from_logits(logits: Tensor, min_bits: float, max_bits: float, param: str = "bits") -> Tensor:
@@ -63,26 +63,3 @@ def size_in_bits(weight: Tensor, bits: Tensor, group_size: int) -> Tensor:
 def round_bits(bits: Tensor) -> Tensor:
     """The whole number of bits, from 1 to 16, that each group is stored in."""
     return bits.detach().round().clamp(1, 16).to(torch.uint8)
-
-
-def quantization_parameters(weight: Tensor, bits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each whole number in ``bits``, the three terms of ``w_hat = (code - zero_point) * scale + offset``.
-
-    Only 1 bit has an offset. Its levels are the least and the greatest weight, since zero and one other level would
-    leave nothing of one sign.
-    """
-    least, greatest = (end.float() for end in weight.detach().aminmax())
-    binary = bits == 1
-    low, high = least.where(binary, least.clamp(max=0)), greatest.where(binary, greatest.clamp(min=0))
-    scale = ((high - low) / (2 ** bits.int() - 1)).clamp(min=LEAST_SCALE)
-    return scale, (-low / scale).round().where(~binary, 0).int(), low.where(binary, 0)
-
-
-def quantize(weight: Tensor, bits: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
-    """The codes, as whole floats, and w_hat, both in the weight's shape. ``bits`` is from ``round_bits``."""
-    scale, zero_point, offset = (each[:, None] for each in quantization_parameters(weight, bits))
-    groups = torch.nn.functional.pad(weight.detach().float().flatten(), (0, -weight.numel() % group_size))
-    codes = ((groups.view(-1, group_size) - offset) / scale).round_().add_(zero_point)
-    codes = codes.clamp_(min=0).clamp_(max=2 ** bits.int()[:, None] - 1)
-    values = (codes - zero_point).mul_(scale).add_(offset)
-    return codes.flatten()[: weight.numel()].view(weight.shape), values.flatten()[: weight.numel()].view(weight.shape)

@@ -56,11 +56,6 @@ def fake_quantize(weight: Tensor, step: Tensor, bits: int) -> Tensor:
     return quantize(weight, step, bits) * step
 
 
-def scale_gradient(step: Tensor, weight: Tensor, bits: int) -> Tensor:
-    """``step``, with its gradient times the paper's ``g = 1 / sqrt(N_W * Q_P)``. Use it if you learn s itself."""
-    return straight_through(step * (weight.numel() * max(1, 2 ** (bits - 1) - 1)) ** -0.5, step)
-
-
 def least_error_step(weight: Tensor, bits: int) -> Tensor:
     """Of 65 step sizes, from the one that clips nothing down to a 256th of it, that with the least squared error."""
     largest = float(weight.detach().abs().max().float().clamp(min=1e-12))

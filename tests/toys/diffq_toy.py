@@ -1,7 +1,7 @@
 """Train a layer half of whose inputs are always zero. The weights that read those should lose their bits."""
 
 import torch
-from diffq import add_noise, bits_from_logits, logits_from_bits, quantize, round_bits, size_in_bits
+from diffq import add_noise, bits_from_logits, logits_from_bits, round_bits, size_in_bits
 from torch import nn
 
 torch.manual_seed(0)
@@ -21,6 +21,10 @@ for _ in range(300):
 
 bits = round_bits(bits_from_logits(logits, 2, 15))
 assert (bits[0::2] >= 7).all() and (bits[1::2] == 2).all()
-codes, quantized = quantize(weight, bits, group_size)
-assert codes[:, 16:].unique().tolist() == [0, 1, 2, 3]
+top = 2 ** bits.int()[:, None] - 1
+delta = (weight.max() - weight.min()) / top
+zero_point = (-weight.min() / delta).round()
+codes = ((weight.view(-1, group_size) / delta).round() + zero_point).clamp(min=0).clamp(max=top)
+quantized = ((codes - zero_point) * delta).view_as(weight)
+assert codes[1::2].unique().tolist() == [0, 1, 2, 3]
 assert (x @ quantized.T - wanted).norm() < 0.02 * wanted.norm()

@@ -1,7 +1,7 @@
-"""Train a 3-bit layer whose step size starts far too small, both by ``log s`` and in the paper's way."""
+"""Train a 3-bit layer whose step size starts far too small, by learning ``log s``."""
 
 import torch
-from lsq import fake_quantize, initial_step, quantize, scale_gradient
+from lsq import fake_quantize, initial_step, quantize
 from torch import nn
 
 torch.manual_seed(0)
@@ -14,21 +14,17 @@ assert (fake_quantize(wanted, step, bits) - wanted).norm() < 0.8 * (
 ).norm()
 
 
-def train(learned, step_of):
+def train(log_step):
     weight = nn.Parameter(wanted / 4)
-    optimizer = torch.optim.Adam([weight, learned], 0.02)
+    optimizer = torch.optim.Adam([weight, log_step], 0.02)
     for _ in range(300):
         optimizer.zero_grad()
-        loss = (x @ (fake_quantize(weight, step_of(learned), bits) - wanted).T).square().mean()
+        loss = (x @ (fake_quantize(weight, log_step.exp(), bits) - wanted).T).square().mean()
         loss.backward()
         optimizer.step()
-    assert set(quantize(weight, step_of(learned), bits).unique().tolist()) == set(range(-4, 4))
+    assert set(quantize(weight, log_step.exp(), bits).unique().tolist()) == set(range(-4, 4))
     return loss.item() / (x @ wanted.T).square().mean()
 
 
-assert train((step / 4).log(), torch.exp) > 0.3  # with a fixed step size, most weights end up clipped
-assert train(nn.Parameter((step / 4).log()), torch.exp) < 0.1
-assert train(nn.Parameter(step / 4), lambda s: scale_gradient(s, wanted, bits)) < 0.1
-
-scale_gradient(s := nn.Parameter(step), wanted, bits).backward()
-assert torch.isclose(s.grad, torch.tensor(16 * 32 * 3) ** -0.5)
+assert train((step / 4).log()) > 0.3  # with a fixed step size, most weights end up clipped
+assert train(nn.Parameter((step / 4).log())) < 0.1

@@ -1,7 +1,6 @@
 """Quantization-aware training with Intel Neural Compressor (INC). It runs in its own environment: see docs/qat.md."""
 
 from recipes.quantize.inc.converted import export_onnx, read, ready
-from recipes.quantize.inc.environment import quiet, require_inc
 from recipes.quantize.inc.fake_quantizers import activation_quantizers, rounding_only, weigh_activations
 from recipes.quantize.inc.training import (
     EPSILON,
@@ -9,6 +8,8 @@ from recipes.quantize.inc.training import (
     TaskRanges,
     arguments,
     padded,
+    quiet,
+    require_inc,
     student,
     take_rows,
     train,

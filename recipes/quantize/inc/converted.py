@@ -12,8 +12,8 @@ import transformers
 from torch import Tensor, nn
 
 from recipes.errors import InputError
-from recipes.quantize.inc.environment import quiet
 from recipes.quantize.inc.fake_quantizers import plain_name
+from recipes.quantize.inc.training import quiet
 from recipes.runtime import Export, Exporter
 from recipes.tensor import Grid, Int8Plan, QuantizedTensor
 

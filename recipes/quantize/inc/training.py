@@ -1,9 +1,18 @@
-"""What ``INCTrainer`` is given: a model, rows, settings, and a callback that calibrates the ranges."""
+"""What ``INCTrainer`` is given: a model, rows, settings, and a callback that calibrates the ranges.
+
+INC's training runs only on old libraries, so it is imported late, and its absence is explained.
+"""
 
 from __future__ import annotations
 
 import copy
+import logging
 import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
@@ -15,8 +24,8 @@ from recipes.data import data_name, sample_rows
 from recipes.errors import InputError, require_counts, require_positive, require_seed
 from recipes.measure import Predictor
 from recipes.models import Checkpoint, find_encoder
+from recipes.models.sources import TRANSFORMERS_5, quiet_transformers
 from recipes.quantize.inc import fake_quantizers
-from recipes.quantize.inc.environment import quiet
 from recipes.training import run_trainer, training_arguments
 from recipes.training.finetune import encode_labelled
 
@@ -24,6 +33,34 @@ FLOAT = {"weight": {"dtype": ["fp32"]}, "activation": {"dtype": ["fp32"]}}  # IN
 # Adam moves every weight by about the learning rate, even one whose gradient is only rounding noise. A gradient that is
 # well below adam_epsilon moves its weight less, and this is about the size of a typical one after clipping.
 EPSILON = 1e-4
+
+
+def require_inc() -> None:
+    """Import INC quietly, or say how to get the environment that has it."""
+    if TRANSFORMERS_5 or not (find_spec("neural_compressor") and find_spec("optimum")):
+        raise InputError(
+            f"Intel Neural Compressor needs its own environment, and this is {sys.executable}. Run `make setup-inc`, "
+            "or outside a clone see docs/qat.md, which `recipes notebooks DIR` writes. "
+            "Then choose the kernel 'Python (INC)' in JupyterLab, pass `-k recipes-inc` to papermill, "
+            "or run your script with .venv-inc/bin/python."
+        )
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # optimum may load ONNX Runtime before we do
+    with quiet():
+        from optimum.intel import INCTrainer  # noqa: F401
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide INC's logs and PyTorch's notices that its quantization is deprecated. Errors still show."""
+    disabled = logging.root.manager.disable
+    with warnings.catch_warnings(), quiet_transformers():
+        warnings.filterwarnings("ignore", module=r"(torch|transformers|optimum|neural_compressor)\b")
+        warnings.filterwarnings("ignore", message="(?s).*deprecated")
+        logging.disable(max(disabled, logging.WARNING))
+        try:
+            yield
+        finally:
+            logging.disable(disabled)
 
 
 def take_rows(rows: datasets.Dataset, count: int | None, what: str, seed: int = 0) -> datasets.Dataset:

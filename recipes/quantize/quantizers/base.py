@@ -17,14 +17,15 @@ from torch import Tensor, nn
 from recipes.errors import InputError, require_counts, require_positive
 from recipes.quantize.lsq import straight_through
 from recipes.quantize.quantizers import state as states
-from recipes.quantize.quantizers.cache import Quantized, WeightCache
 from recipes.quantize.quantizers.forward import ForwardWrapper
-from recipes.quantize.quantizers.weights import MB, Weight, find_weights
-from recipes.storage.state_dict import find_slots
+from recipes.quantize.quantizers.state import Quantized
+from recipes.quantize.quantizers.weights import MB, Weight, find_weights, fingerprint
+from recipes.storage.state_dict import state_entries, tied_names
 from recipes.tensor import QuantizedTensor
-from recipes.tensor.attached_codes import QUANTIZER, attached
+from recipes.tensor.attached_codes import CODES, QUANTIZER, attach_codes, attached_quantizers
 
-_STATUS = ("_held", "_in_optimizer", "_was_in_optimizer", "_no_optimizer")  # attributes that are not settings
+# The attributes that change as a quantizer is used, and are not settings of its method.
+_STATUS = ("_cache", "_cache_settings", "_floats", "_held", "_in_optimizer", "_was_in_optimizer", "_no_optimizer")
 
 
 class BaseQuantizer:
@@ -47,9 +48,9 @@ class BaseQuantizer:
         exclude: Iterable[str] | None = (),
         detect_bound: bool = True,
     ) -> None:
-        earlier = attached(model) if isinstance(model, nn.Module) else []
+        earlier = attached_quantizers(model) if isinstance(model, nn.Module) else []
         theirs = {id(parameter) for quantizer in earlier for parameter in quantizer.parameters()}
-        self._weights = [w for w in find_weights(model, min_size, exclude) if id(w.parameter) not in theirs]
+        weights = [w for w in find_weights(model, min_size, exclude) if id(w.parameter) not in theirs]
         if any(quantizer.model not in model.modules() for quantizer in earlier):
             raise InputError(
                 "This module is, or was copied from, part of a model that has a quantizer. Call that one's detach() "
@@ -59,14 +60,17 @@ class BaseQuantizer:
             quantizer.unquantize()
             quantizer.detach()
         self.model, self.float16, self.detect_bound = model, float16, detect_bound
-        self._by_name = {weight.name: weight for weight in self._weights if weight.quantized}
+        self._weights = [weight for weight in weights if weight.quantized or float16]
+        self._by_name = {weight.name: weight for weight in weights if weight.quantized}
         starts = {name: self.start_learning(w.parameter.detach()) for name, w in self._by_name.items()}
         self._learned = {name: nn.Parameter(start) for name, start in starts.items() if start is not None}
         self._in_optimizer = self._was_in_optimizer = self._no_optimizer = False
         self._held = False  # inside enter_quantize
-        changed = [weight for weight in self._weights if weight.quantized or float16]
-        self._cache = WeightCache(changed, self._quantize_weight, self._sources, self._settings)
-        self._wrapper = ForwardWrapper(model, changed, self._stand_ins, self.noisy)
+        self._cache: dict[Weight, tuple[Any, Quantized]] = {}  # each with the fingerprint that it was made from
+        self._cache_settings = ""
+        # After quantize: each parameter (pruning may rename it), its floats, and the codes that its modules had before.
+        self._floats: dict[Weight, tuple[nn.Parameter, Tensor, dict[nn.Module, Any]]] | None = None
+        self._wrapper = ForwardWrapper(model, self._weights, self._stand_ins, self.noisy)
         self._attach()
 
     def __repr__(self) -> str:
@@ -101,15 +105,29 @@ class BaseQuantizer:
 
     def quantize(self) -> bool:
         """Put the quantized values into the parameters. False if they were there already."""
-        self._require_in_place(self._cache.weights)
-        if self._cache.floats is not None:
+        self._require_in_place(self._weights)
+        if self._floats is not None:
             return False
-        self._cache.swap_in()
+        found = {weight: self._quantized(weight) for weight in self._weights}  # before any change, since this may fail
+        self._floats = {}
+        for weight, (values, codes) in found.items():
+            earlier = {module: dict(vars(module).get(CODES, {})) for module, _ in weight.places}
+            self._floats[weight] = weight.parameter, weight.parameter.detach().clone(), earlier
+            weight.parameter.data.copy_(values)
+            if codes is not None:
+                for module, attribute in weight.places:
+                    attach_codes(module, attribute, codes)
         return True
 
     def unquantize(self) -> None:
         """Put the floats back, as a training call also does. A value written since ``quantize`` stays."""
-        self._cache.swap_out()
+        for weight, (parameter, floats, earlier) in reversed((self._floats or {}).items()):
+            data, values = parameter.data, self._cache[weight][1].values
+            data.copy_(floats.to(data).where(data == values.to(data), data))
+            for module, codes in earlier.items():
+                vars(module).pop(CODES, None)
+                vars(module).update({CODES: codes} if codes else {})
+        self._floats = None
 
     @contextmanager
     def enter_quantize(self) -> Iterator[None]:
@@ -201,10 +219,10 @@ class BaseQuantizer:
         if odd := [m for m in self.model.modules() if type(m).get_extra_state is not nn.Module.get_extra_state]:
             raise InputError(f"A {type(odd[0]).__name__} has state that is not a tensor. Keep that in a buffer.")
         tensors, entries = self._tensors(), dict[str, Any]()
-        for weight in self._cache.weights:
-            values, codes = self._cache[weight]
+        for weight in self._weights:
+            values, codes = self._quantized(weight)
             item = states.build_entry(codes, values, packed) if codes else _half(values) if self.float16 else values
-            entries |= dict.fromkeys(weight.names, item)
+            entries[weight.name] = item
         return states.build_state(tensors, entries, self.detect_bound)
 
     def restore_quantized_state(self, state: Mapping[str, Any]) -> None:
@@ -212,12 +230,12 @@ class BaseQuantizer:
         found = states.read_state(state, self._tensors(), self.decode)
         self.unquantize()
         states.copy_into_model(found, self._tensors())
-        for weight in self._cache.weights:
+        for weight in self._weights:
             values, name = weight.parameter.detach().clone(), weight.name
-            codes = found[name][1]
+            codes = found[name].codes
             if codes and name in self._learned and (resumed := self.resume_learning(values, codes)) is not None:
                 self.learned(name).data.copy_(resumed)
-            self._cache.put(weight, Quantized(values, codes))
+            self._store(weight, Quantized(values, codes))
         self.quantize()
 
     def model_size(self) -> Tensor:
@@ -226,8 +244,8 @@ class BaseQuantizer:
 
     def true_model_size(self) -> float:
         """Every bit that the state needs: codes, scales, zero points, float parameters and buffers."""
-        self._require_in_place(self._cache.weights)
-        codes = {name: self._cache[weight].codes for name, weight in self._by_name.items()}
+        self._require_in_place(self._weights)
+        codes = {name: self._quantized(weight).codes for name, weight in self._by_name.items()}
         return self._size({name: states.needed_bits(found) for name, found in codes.items() if found})
 
     def packed_model_size(self) -> float:
@@ -250,21 +268,19 @@ class BaseQuantizer:
 
     def _size(self, bits: Mapping[str, Any]) -> Any:
         """The MB of the whole model, given the bits of its quantized weights."""
-        known = dict(bits)
-        if self.float16:
-            known |= {w.name: 8 * _half(w.parameter).nbytes for w in self._weights if not w.quantized}
-        firsts: dict[int, str] = {}
-        uses = [(firsts.setdefault(id(tensor), name), tensor) for name, tensor in self._tensors().items()]
-        counted = dict(uses).items() if self.detect_bound else uses
-        return sum(known.get(name, 8 * tensor.nbytes) for name, tensor in counted) / 8 / MB
+        tensors, total = self._tensors(), 0
+        bits = {w.name: 8 * _half(w.parameter).nbytes for w in self._weights if not w.quantized} | dict(bits)
+        for first, *others in tied_names(tensors):
+            total += bits.get(first, 8 * tensors[first].nbytes) * (1 if self.detect_bound else 1 + len(others))
+        return total / 8 / MB
 
     # Attaching, and what the model computes with
 
     def _tensors(self) -> dict[str, Tensor]:
         """The parameters and buffers that a state holds."""
-        self._require_in_place(self._cache.weights)
+        self._require_in_place(self._weights)
         own = set(self.parameters())
-        places = find_slots(self.model).items()
+        places = state_entries(self.model).items()
         return {name: place.tensor for name, place in places if not place.derived and place.tensor not in own}
 
     def _require_in_place(self, weights: Iterable[Weight]) -> None:
@@ -290,10 +306,10 @@ class BaseQuantizer:
 
     def _stand_ins(self, weights: Sequence[Weight], training: bool) -> dict[Weight, Tensor]:
         self._require_in_place(weights)
-        if self._cache.floats is not None and (self._held or not training or not torch.is_grad_enabled()):
+        if self._floats is not None and (self._held or not training or not torch.is_grad_enabled()):
             return {}
         if not training:
-            return {weight: straight_through(weight.parameter, self._cache[weight].values) for weight in weights}
+            return {weight: straight_through(weight.parameter, self._quantized(weight).values) for weight in weights}
         if self._learned and not (self._in_optimizer or self._no_optimizer):
             raise InputError(
                 f"This {type(self).__name__} has parameters of its own to train. Call its setup_optimizer(optimizer), "
@@ -302,10 +318,31 @@ class BaseQuantizer:
         learning = [weight for weight in weights if weight.name in self._learned and weight.parameter.requires_grad]
         if sparse := [weight.name for weight in learning if weight.has("sparse")]:
             raise InputError(f"This method needs dense gradients. Set sparse=False, or pass exclude={sparse}.")
-        self._cache.forget(weights)
+        self.unquantize()
+        for weight in weights:  # it is about to change
+            self._cache.pop(weight, None)
         return {weight: self.stand_in(weight.parameter, weight.name) for weight in weights if weight.quantized}
 
-    def _quantize_weight(self, weight: Weight) -> Quantized:
+    # The cache, so that a weight is quantized again only after it, what is learned for it or a setting has changed
+
+    def _quantized(self, weight: Weight) -> Quantized:
+        if self._floats is not None:
+            if not torch.equal(weight.parameter, self._cache[weight][1].values.to(weight.parameter)):
+                self.unquantize()  # it was written to since quantize
+                self.quantize()
+            return self._cache[weight][1]
+        if self._cache_settings != self._settings():
+            self._cache.clear()
+        if weight not in self._cache or self._cache[weight][0] != self._fingerprint(weight):
+            with torch.inference_mode(False), torch.no_grad():  # so that a later call may take gradients through it
+                self._store(weight, self._quantize_anew(weight))
+        return self._cache[weight][1]
+
+    def _store(self, weight: Weight, quantized: Quantized) -> None:
+        self._cache[weight] = self._fingerprint(weight), quantized
+        self._cache_settings = self._settings()  # read last, since quantizing may itself change an attribute
+
+    def _quantize_anew(self, weight: Weight) -> Quantized:
         floats, name = weight.parameter.detach(), weight.name
         if not weight.quantized:
             return Quantized(_half(floats).to(floats, copy=True), None)
@@ -315,8 +352,9 @@ class BaseQuantizer:
             raise InputError(f"{name} can't be quantized. {error}") from error
         return Quantized(self.decode(codes).to(floats), codes)
 
-    def _sources(self, weight: Weight) -> list[Tensor]:
-        return [weight.parameter, *(self.learned(name) for name in weight.names if name in self._learned)]
+    def _fingerprint(self, weight: Weight) -> list[Any]:
+        learned = [self.learned(weight.name)] if weight.name in self._learned else []
+        return [fingerprint(tensor) for tensor in (weight.parameter, *learned)]
 
     def _settings(self) -> str:
         return repr({name: value for name, value in vars(self).items() if name not in _STATUS and _is_plain(value)})

@@ -13,7 +13,7 @@ from recipes.errors import InputError, unknown
 from recipes.quantize import diffq, lsq
 from recipes.quantize.quantizers.base import BaseQuantizer
 from recipes.tensor import QuantizedTensor, quantize_min_max
-from recipes.tensor.packing import MOST_BITS, code_type, require_bits
+from recipes.tensor.packing import MOST_BITS, require_bits
 from recipes.tensor.rounding import value_range
 
 
@@ -132,13 +132,7 @@ class DiffQuantizer(BaseQuantizer):
         return diffq.add_noise(weight, self._real_bits(name), self._group_size(weight), self.noise)
 
     def encode(self, weight: Tensor, name: str) -> QuantizedTensor:
-        bits, size = self._final_bits(name).to(weight.device), self._group_size(weight)
-        value_range(weight)  # refuses NaN
-        widths, index = bits.unique(return_inverse=True)  # groups with the same bits share one scale and zero point
-        scale, zero_point, offset = diffq.quantization_parameters(weight, widths)
-        codes = diffq.quantize(weight, bits, size)[0].to(code_type(most := int(widths[-1])))
-        size, grids = (size, index.to(torch.uint8)) if len(widths) > 1 else (weight.numel(), None)
-        return QuantizedTensor(codes, scale, zero_point, size, most, grids, offset if widths[0] == 1 else None)
+        return quantize_min_max(weight, self._final_bits(name), self._group_size(weight))
 
     def model_size(self) -> Tensor:
         """The MB with the bits as they are, unrounded. It leaves out the cost of listing each group's bits."""

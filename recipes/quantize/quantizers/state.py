@@ -5,16 +5,16 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from recipes.errors import InputError, first_line
-from recipes.storage.state_dict import find_slots, listed
+from recipes.storage.state_dict import find_broken_tie, find_mismatches, listed, state_entries, tied_names
 from recipes.tensor import QuantizedTensor, pack_bits, unpack_bits
-from recipes.tensor.attached_codes import QUANTIZER, remember
+from recipes.tensor.attached_codes import QUANTIZER, attach_codes
 from recipes.tensor.packing import MOST_BITS, code_type
 
 FORMAT = 1
@@ -23,7 +23,11 @@ _PARAMETERS = {"scale": torch.float32, "zero_point": torch.int32, "offset": torc
 _SHORT = 32  # numbers; up to here a list is smaller in a file than a tensor
 
 Decode = Callable[[QuantizedTensor], Tensor]
-Restored = tuple[Tensor, QuantizedTensor | None]  # a tensor's values, and its codes if it is quantized
+
+
+class Quantized(NamedTuple):
+    values: Tensor
+    codes: QuantizedTensor | None  # None for a tensor that stays in float
 
 
 def restore_quantized_state(model: nn.Module, state: Mapping[str, Any]) -> None:
@@ -33,76 +37,62 @@ def restore_quantized_state(model: nn.Module, state: Mapping[str, Any]) -> None:
     if QUANTIZER in vars(model) and vars(model)[QUANTIZER].model is model:
         vars(model)[QUANTIZER].restore_quantized_state(state)
         return
-    places = {name: place for name, place in find_slots(model).items() if not place.derived}
+    places = {name: place for name, place in state_entries(model).items() if not place.derived}
     tensors = {name: place.tensor for name, place in places.items()}
     found = read_state(state, tensors)
     copy_into_model(found, tensors)
     for name, (_, codes) in found.items():
         if codes is not None:
-            remember(places[name].module, places[name].attribute, codes)
+            attach_codes(places[name].module, places[name].attribute, codes)
 
 
 def build_state(tensors: Mapping[str, Tensor], entries: Mapping[str, Any], share: bool) -> dict[str, Any]:
     """The state of these tensors. Those that have no entry are stored as they are."""
     state: dict[str, Any] = {"format": FORMAT, "tensors": {}, "tied": {}}
-    firsts: dict[int, str] = {}
-    for name, tensor in tensors.items():
-        first, value = firsts.setdefault(id(tensor), name), entries.get(name, tensor)
-        if share and first != name:
-            state["tied"][name] = first
-        elif torch.is_tensor(value):
-            state["tensors"][name] = value.detach().to("cpu", copy=True)
+    for first, *others in tied_names(tensors):
+        item = entries.get(first, tensors[first])
+        item = state["tensors"][first] = item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item
+        if share:
+            state["tied"] |= dict.fromkeys(others, first)
         else:
-            state["tensors"][name] = value if first == name else copy.deepcopy(value)
+            state["tensors"] |= {name: copy.deepcopy(item) for name in others}
     return state
 
 
 def read_state(
     state: Mapping[str, Any], tensors: Mapping[str, Tensor], decode: Decode | None = None
-) -> dict[str, Restored]:
+) -> dict[str, Quantized]:
     """The values and codes for each of a model's tensors. Nothing is changed."""
     if not isinstance(state, Mapping) or not isinstance(state.get("format"), int):
         raise InputError("This is no quantized state. Pass what get_quantized_state returned, or torch.load of that.")
     if state["format"] > FORMAT:
         raise InputError(f"The state has format {state['format']}, newer than {FORMAT}. Upgrade compression-recipes.")
+    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise InputError(f"The model has no room for the values of {listed(empty)}. Move it off the meta device.")
     try:
         firsts = {name: name for name in state["tensors"]} | state["tied"]
         items = {name: state["tensors"][first] for name, first in firsts.items()}
-        _require_fit({name: tuple(t.shape if torch.is_tensor(t) else t["shape"]) for name, t in items.items()}, tensors)
+        shapes = {name: tuple(item.shape if torch.is_tensor(item) else item["shape"]) for name, item in items.items()}
+        if faults := find_mismatches(shapes, tensors, "state"):
+            raise InputError(f"{faults}. Pass a model like the one that was quantized.")
         stored = {name: _read_entry(name, item, decode) for name, item in state["tensors"].items()}
     except InputError as error:
         raise InputError(f"Can't restore the state: {error}") from error
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
         raise InputError(f"The state is damaged ({first_line(error)}). Copy or save it again.") from error
-    found, owners = {name: stored[first] for name, first in firsts.items()}, dict[int, str]()
+    found = {name: stored[first] for name, first in firsts.items()}
     for name, tensor in tensors.items():
-        values, other = found[name][0], owners.setdefault(id(tensor), name)
-        if values.is_floating_point() != tensor.is_floating_point():
+        if (values := found[name].values).is_floating_point() != tensor.is_floating_point():
             raise InputError(f"{name} is {values.dtype} in the state and {tensor.dtype} in the model. Pass another.")
-        if firsts[other] != firsts[name] and not torch.equal(found[other][0], values):
-            raise InputError(f"The model ties {name} to {other}, and in the state they differ. Pass an untied model.")
+    if tie := find_broken_tie({name: each.values for name, each in found.items()}, tensors, "state"):
+        raise InputError(f"Can't restore the state: {tie}. Pass an untied model.")
     return found
 
 
-def copy_into_model(found: Mapping[str, Restored], tensors: Mapping[str, Tensor]) -> None:
+def copy_into_model(found: Mapping[str, Quantized], tensors: Mapping[str, Tensor]) -> None:
     with torch.no_grad():
         for name, tensor in tensors.items():
-            tensor.copy_(found[name][0])
-
-
-def _require_fit(shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Tensor]) -> None:
-    faults = {
-        "it lacks ": [name for name in tensors if name not in shapes],
-        "the model lacks ": [name for name in shapes if name not in tensors],
-        "": [
-            f"{name} is {shapes[name]} in the state and {tuple(tensor.shape)} in the model"
-            for name, tensor in tensors.items()
-            if shapes.get(name, tensor.shape) != tensor.shape
-        ],
-        "the model has no room for the values of ": [name for name, tensor in tensors.items() if tensor.is_meta],
-    }
-    if found := "; ".join(lead + listed(names) for lead, names in faults.items() if names):
-        raise InputError(f"{found}. Pass a model like the one that was quantized.")
+            tensor.copy_(found[name].values)
 
 
 # One quantized tensor, which is an entry of the state
@@ -140,21 +130,21 @@ def build_entry(quantized: QuantizedTensor, values: Tensor, packed: bool) -> dic
     return found | {"packed": torch.cat(parts), "shift": least, "widths": widths, "lengths": list(map(len, parts))}
 
 
-def _read_entry(name: str, item: Any, decode: Decode | None) -> Restored:
+def _read_entry(name: str, item: Any, decode: Decode | None) -> Quantized:
     if torch.is_tensor(item):
-        return item, None
+        return Quantized(item, None)
     terms = {part: torch.as_tensor(item[part], dtype=kind).cpu() for part, kind in _PARAMETERS.items() if part in item}
     codes, grids = _unpacked(item) if "packed" in item else (item["codes"].clone(), item["grids"])
     if list(codes.shape) != item["shape"] or not terms["scale"].isfinite().all():
         raise ValueError(f"the codes or scales of {name} are not what it declares")
     quantized = QuantizedTensor(codes, group_size=item["group_size"], bits=item["bits"], grids=grids, **terms).to("cpu")
     if "table" not in item:
-        return quantized.dequantize(), quantized
+        return Quantized(quantized.dequantize(), quantized)
     if item["table"] is not None:
-        return item["table"].cpu().take(_table_positions(quantized, item["least"])), quantized
+        return Quantized(item["table"].cpu().take(_table_positions(quantized, item["least"])), quantized)
     if decode is None:
         raise InputError(f"{name} needs its method's own decode. Attach that quantizer to the model first.")
-    return decode(quantized), quantized
+    return Quantized(decode(quantized), quantized)
 
 
 def needed_bits(quantized: QuantizedTensor) -> int:

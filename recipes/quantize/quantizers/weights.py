@@ -1,4 +1,4 @@
-"""A model's parameters, each with all the places that use it, and which of them are to be quantized."""
+"""A model's parameters: which are to be quantized, the places that use each, and whether one has changed."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from recipes.errors import InputError
-from recipes.storage.state_dict import find_slots
+from recipes.storage.state_dict import state_entries
 
 MB = 2**20
+_ROW = 1021  # words; a prime, so that the rows line up with no tensor's own
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,7 @@ def find_weights(model: nn.Module, min_size: float, exclude: Iterable[str] | Non
         raise InputError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if not isinstance(min_size, Real) or not min_size >= 0:
         raise InputError(f"min_size={min_size!r} is out of range; pass a number of MB from 0 up.")
-    tensors, uses = find_slots(model), dict[int, list[str]]()
+    tensors, uses = state_entries(model), dict[int, list[str]]()
     for name, found in tensors.items():
         if nn.parameter.is_lazy(found.tensor) or found.tensor.is_meta:
             raise InputError(f"{name} has no values yet. Load the weights, or run the model once, before quantizing.")
@@ -85,3 +86,17 @@ def find_weights(model: nn.Module, min_size: float, exclude: Iterable[str] | Non
     if renormed := [weight.name for weight in weights if weight.quantized and weight.has("max_norm")]:
         raise InputError(f"An embedding with max_norm rewrites its weight at each call. Pass exclude={renormed}.")
     return [weight for weight in weights if not weight.has("max_norm")]
+
+
+def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
+    """What changes when the tensor does. PyTorch's own count of changes misses those made through ``.data``.
+
+    So it has a checksum: lay the bits out in rows, and weigh the sum of each row and column by its position. The sums
+    wrap, which is fast. A row's length is odd, so the same change to all of its words doesn't cancel.
+    """
+    integers = torch.int16 if tensor.itemsize == 2 else torch.int32
+    words = tensor.detach().contiguous().view(-1).view(integers)
+    rows = words[: len(words) // _ROW * _ROW].view(-1, _ROW)
+    sums = torch.cat([rows.sum(0, dtype=integers), rows.sum(1, dtype=integers), words[rows.numel() :]])
+    checksum = int((sums * torch.arange(1, len(sums) + 1, device=sums.device) ** 3).sum())
+    return tensor.device, tensor.dtype, tensor.shape, tensor._version, checksum
