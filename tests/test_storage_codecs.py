@@ -20,7 +20,7 @@ from torch import nn
 
 import recipes
 from recipes.quantize.post_training import assign, by_rows
-from recipes.storage import csr, describe, entries, entropy_bytes, entropy_coding
+from recipes.storage import csr, describe, entropy_bytes, entropy_coding, manifest
 from recipes.tensor import LowRank
 
 each_codec = pytest.mark.parametrize("codec", [csr, entropy_coding], ids=["csr", "entropy"])
@@ -193,11 +193,11 @@ def test_a_low_rank_table_that_has_been_trained_since_is_saved_as_it_is_now(tmp_
 
 @pytest.mark.parametrize("rank", [0, 2, 4, -3, 2**40, "3", None])
 def test_a_rank_that_the_parts_lack_is_refused(rank, tmp_path, monkeypatch):
-    def encode(value, codec, real=entries.encode):
+    def encode(value, codec, real=manifest.encode):
         entry, parts = real(value, codec)
         return entry | ({"rank": rank} if isinstance(value, LowRank) else {}), parts
 
-    monkeypatch.setattr(entries, "encode", encode)
+    monkeypatch.setattr(manifest, "encode", encode)
     table = low_rank_table(50, 3, 8, 1)
     with pytest.raises(recipes.InputError, match="declares a rank"):
         recipes.load(recipes.save(table, tmp_path / "model.h5"), into=table)

@@ -17,8 +17,7 @@ from typing import Any
 
 from torch import nn
 
-from recipes.checkpoints.reading import read_json, read_weights
-from recipes.checkpoints.weights import load_weights
+from recipes.checkpoints.training_run import read_json, read_weights
 from recipes.errors import InputError, first_line, unknown
 
 CONFIG = Path("configs", "_config.json")
@@ -38,7 +37,8 @@ def model_params(logdir: Path, stage: str | None) -> dict[str, Any]:
     return params
 
 
-def load_catalyst(logdir: Path, params: Mapping[str, Any], checkpoint: Path, trust_code: bool) -> nn.Module:
+def rebuild(logdir: Path, params: Mapping[str, Any], checkpoint: Path, trust_code: bool) -> tuple[nn.Module, Any]:
+    """A new model from the experiment's code, and the checkpoint's state dict, which is not loaded into it yet."""
     code = _code_folder(logdir)
     if not trust_code:
         raise InputError(
@@ -58,7 +58,7 @@ def load_catalyst(logdir: Path, params: Mapping[str, Any], checkpoint: Path, tru
     for value in (value for module in model.modules() for value in vars(module).values()):
         if isinstance(value, MockModule):
             raise InputError(f"The model is made with {value.__name__}. Install Catalyst, {_WORKAROUND}.")
-    return load_weights(model.cpu().float().eval(), weights, checkpoint)
+    return model.cpu().float().eval(), weights
 
 
 def _code_folder(logdir: Path) -> Path:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import zipfile
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,27 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from recipes import files
-from recipes.checkpoints.finding import short_name
-from recipes.checkpoints.reading import FORMAT_KEY
-from recipes.checkpoints.weights import float_copy
+from recipes.checkpoints.quantizing import float_copy
+from recipes.checkpoints.training_run import FORMAT_KEY, short_name
 from recipes.errors import InputError, first_line
 from recipes.storage.state_dict import find_mismatches
 from recipes.tensor import dynamic
 from recipes.tensor.attached_codes import attached_quantizers
 
 FORMAT = 1
+_KEYS = {"backend": str, "layers": dict, "tensors": dict, "scales": dict, "zero_points": dict}
 Place: TypeAlias = str | os.PathLike[str] | None
-
-
-@dataclass(frozen=True)
-class PlainState:
-    """A quantized model's numbers, under the names and in the shapes that the float model has."""
-
-    backend: str
-    layers: dict[str, str]  # the path of each quantized layer, and its kind, such as "LSTM"
-    tensors: dict[str, Tensor]  # those layers' weights are int8, uint8 or float16
-    scales: dict[str, Tensor]  # for each integer weight: per-tensor or per-channel
-    zero_points: dict[str, Tensor]
 
 
 def save_quantized_model(
@@ -52,7 +40,7 @@ def save_quantized_model(
         raise InputError(f"model is a {type(model).__name__}. Pass what quantize_model_from_checkpoint returned.")
     with files.staging(path.parent) as staged:
         with (staged / path.name).open("wb") as file:  # given a path, torch would report a full disk as RuntimeError
-            torch.save({FORMAT_KEY: FORMAT, **vars(_plain_state(model))}, file)
+            torch.save(_unpack(model), file)
         if _peek(staged / path.name) is None:
             raise InputError("The model's state_dict holds objects other than tensors and plain data. Remove them.")
     return path
@@ -64,21 +52,15 @@ def load_quantized_model(path: str | os.PathLike[str], into: nn.Module, *, backe
     ``into`` is not changed. The engine is ``backend``, else the saved model's if this CPU has it, else the default.
     """
     dynamic.require_engine(backend)
-    state, model = _read(Path(path).expanduser()), float_copy(into, "into")
+    saved, model = _read(Path(path).expanduser()), float_copy(into, "into")
     for quantizer in attached_quantizers(model):
         quantizer.detach()
-    own = _plain_state(model)
-    for name in (f"{layer}.bias".lstrip(".") for layer in state.layers):  # qnnpack turns no bias into one of zeros
-        for one, other in ((state, own), (own, state)):
-            if name in one.tensors and name not in other.tensors and not one.tensors[name].any():
-                del one.tensors[name]
-    faults = find_mismatches(state.tensors, own.tensors)
-    faults = faults or "".join([f"{n} is quantized only in the model" for n in own.layers if n not in state.layers][:1])
+    faults = _mismatches(saved, _unpack(model))
     try:
         if faults:
             raise InputError(faults)
-        with dynamic.using_engine(backend or (state.backend if state.backend in dynamic.engines() else None)):
-            return _restore(model, state)
+        with dynamic.using_engine(backend or (saved["backend"] if saved["backend"] in dynamic.engines() else None)):
+            return _restore(model, saved)
     except (AssertionError, AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"Can't load {path} into the {type(model).__name__}: {faults or first_line(error)}. "
@@ -107,8 +89,8 @@ def destination(logdir: Place, checkpoint_name: str | None, out_dir: Place, out_
     return real if ".." in path.parts else path
 
 
-def _plain_state(model: nn.Module) -> PlainState:
-    """Unpack a model. Tensors that were never packed are the model's own, not copies."""
+def _unpack(model: nn.Module) -> dict[str, Any]:
+    """What the file holds: the model's numbers, under the names and in the shapes that the float model has."""
     modules = model.named_modules(remove_duplicate=False)
     layers = {path: module for path, module in modules if type(module) in dynamic.QUANTIZED_CLASS.values()}
     prefixes = tuple(f"{path}." if path else "" for path in layers)
@@ -116,21 +98,20 @@ def _plain_state(model: nn.Module) -> PlainState:
         if dynamic.is_quantized_module(module) and not f"{path}.".startswith(prefixes):
             raise InputError(f"{path} is a quantized {type(module).__name__}, which is not stored. Leave it in float.")
     recorded = (vars(layer)[dynamic.ENGINE] for layer in layers.values() if dynamic.ENGINE in vars(layer))
-    kinds = {path: type(layer).__name__ for path, layer in layers.items()}
-    state = PlainState(next(recorded, dynamic.choose_engine()), kinds, {}, {}, {})
-    with dynamic.using_engine(state.backend):
-        state.tensors.update(
-            {name: value for name, value in model.state_dict().items() if not name.startswith(prefixes)}
-        )
+    with dynamic.using_engine(backend := next(recorded, dynamic.choose_engine())):
+        floats = {name: value for name, value in model.state_dict().items() if not name.startswith(prefixes)}
         unpacked = {  # a shared layer is stored once
             layer: {name: _split(name, tensor) for name, tensor in dynamic.layer_tensors(layer).items()}
             for layer in set(layers.values())
         }
+    kinds = {path: type(layer).__name__ for path, layer in layers.items()}
+    saved = {FORMAT_KEY: FORMAT, "backend": backend, "layers": kinds}
+    tables: dict[str, dict[str, Tensor]] = {"tensors": floats, "scales": {}, "zero_points": {}}
     for prefix, layer in zip(prefixes, layers.values(), strict=True):
         for name, parts in unpacked[layer].items():
-            for table, part in zip((state.tensors, state.scales, state.zero_points), parts, strict=False):
+            for table, part in zip(tables.values(), parts, strict=False):
                 table[prefix + name] = part
-    return state
+    return saved | tables
 
 
 def _split(name: str, tensor: Tensor) -> tuple[Tensor, ...]:
@@ -142,34 +123,43 @@ def _split(name: str, tensor: Tensor) -> tuple[Tensor, ...]:
     return dynamic.split_codes(tensor)
 
 
-def _restore(model: nn.Module, state: PlainState) -> nn.Module:
-    """Give a model this state, whose names and shapes are checked already. It is changed; use the result."""
-    layers, floats = {}, dict(state.tensors)
-    for path, kind in state.layers.items():
+def _mismatches(saved: dict[str, Any], own: dict[str, Any]) -> str:
+    """In words, where a file doesn't fit a model. qnnpack turns no bias into zeros, so such a bias is dropped."""
+    for name in (f"{layer}.bias".lstrip(".") for layer in saved["layers"]):
+        for one, other in itertools.permutations([saved["tensors"], own["tensors"]]):
+            if name in one and name not in other and not one[name].any():
+                del one[name]
+    only_own = (f"{path} is quantized only in the model" for path in own["layers"] if path not in saved["layers"])
+    return find_mismatches(saved["tensors"], own["tensors"]) or next(only_own, "")
+
+
+def _restore(model: nn.Module, saved: dict[str, Any]) -> nn.Module:
+    """Give a model a file's tensors, whose names and shapes are checked already. It is changed; use the result."""
+    layers = {}
+    for path, kind in saved["layers"].items():
         like, prefix = model.get_submodule(path), f"{path}." if path else ""
         if not any(type(like) in pair and pair[1].__name__ == kind for pair in dynamic.QUANTIZED_CLASS.items()):
             raise InputError(f"{path or 'the root'} is a {kind} in the file, a {type(like).__name__} in the model")
-        names = [name for name in state.tensors if name.startswith(prefix)]
-        layers[path] = dynamic.build_layer(like, {name.removeprefix(prefix): _join(state, name) for name in names})
-        for name in names:
-            del floats[name]
+        names = [name for name in saved["tensors"] if name.startswith(prefix)]
+        layers[path] = dynamic.build_layer(like, {name.removeprefix(prefix): _take(saved, name) for name in names})
     whole = model.state_dict()  # packed layers can't load a partial one
-    whole.update(floats)
+    whole.update(saved["tensors"])
     model.load_state_dict(whole)
     return dynamic.replace_layers(model, layers)
 
 
-def _join(state: PlainState, name: str) -> Tensor:
-    codes = state.tensors[name]
+def _take(saved: dict[str, Any], name: str) -> Tensor:
+    """Remove one of a quantized layer's tensors from ``saved``, and undo ``_split``."""
+    codes = saved["tensors"].pop(name)
     if codes.is_floating_point():
         return codes.float()
-    scale, zero_point = state.scales[name], state.zero_points[name]
+    scale, zero_point = saved["scales"][name], saved["zero_points"][name]
     if scale.shape != zero_point.shape or scale.shape not in ((), codes.shape[:1]):
         raise InputError(f"{name} has {len(codes)} rows, {scale.numel()} scales and {zero_point.numel()} zero points")
     return dynamic.join_codes(codes, scale, zero_point)
 
 
-def _peek(path: Path) -> Mapping[str, Any] | None:
+def _peek(path: Path) -> dict[str, Any] | None:
     """The contents, if the file is of our kind."""
     try:
         with path.open("rb") as file:  # given a path, torch would choose a reader by its suffix
@@ -179,7 +169,7 @@ def _peek(path: Path) -> Mapping[str, Any] | None:
     return found if isinstance(found, dict) and FORMAT_KEY in found else None
 
 
-def _read(path: Path) -> PlainState:
+def _read(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path} is not a file. Pass the path that save_quantized_model returned.")
     if (found := _peek(path)) is None:
@@ -189,9 +179,8 @@ def _read(path: Path) -> PlainState:
         )
     if not isinstance(number := found[FORMAT_KEY], int) or number != FORMAT:
         raise InputError(f"{path} has format {number}, and this release reads {FORMAT}. Upgrade compression-recipes.")
-    parts: Any = {field.name: found.get(field.name) for field in fields(PlainState)}
     with zipfile.ZipFile(path) as archive:  # torch writes checksums, and doesn't check them
         intact = archive.testzip() is None
-    if not intact or not all(isinstance(part, str if name == "backend" else dict) for name, part in parts.items()):
+    if not intact or not all(isinstance(found.get(key), kind) for key, kind in _KEYS.items()):
         raise InputError(f"{path} is damaged. Copy it again, or quantize the checkpoint again.")
-    return PlainState(**parts)
+    return found

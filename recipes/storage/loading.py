@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import h5py
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -15,9 +19,8 @@ from torch import Tensor, nn
 from recipes import progress
 from recipes.errors import InputError, first_line
 from recipes.models import Checkpoint, Embedder
-from recipes.storage import architecture, container, state_dict
-from recipes.storage.contents import Contents, open_file
-from recipes.storage.entries import StoredTensor
+from recipes.storage import architecture, entropy_coding, hdf5, manifest, prunebert, state_dict
+from recipes.storage.manifest import StoredTensor
 from recipes.storage.state_dict import ModelTensor, StateEntry, listed, state_entries
 from recipes.tensor import LowRank, QuantizedTensor
 from recipes.tensor.attached_codes import as_evaluated, attach_codes
@@ -38,39 +41,90 @@ def load(
     if not isinstance(into, nn.Module | None):
         raise InputError(f"into is a {type(into).__name__}. Pass a torch module like the one that was saved.")
     path = Path(path).expanduser()
-    with open_file(path) as contents, progress.waiting("Loading"):
-        model = _empty_model(contents, into)
+    with _open(path) as (stored, record), progress.waiting("Loading"):
+        if into is not None:
+            require_only_int8_linears(into)
+            with as_evaluated(into):
+                model = state_dict.empty_copy(into)
+        elif record is not None:
+            model = architecture.build(record, len(stored))
+        else:
+            raise InputError("it holds no config. Build a model like the saved one, and pass it as into=.")
         state = state_entries(model)
-        dropped = [n for n in contents.tensors if contents.from_tutorial and "pooler" in n and n not in state]
-        tensors = {n: t for n, t in contents.tensors.items() if n in state or not (t.derived or n in dropped)}
+        tensors = {name: tensor for name, tensor in stored.items() if name in state or not tensor.optional}
         absent = state_dict.outside_encoder(state) - tensors.keys()
         kept = [name for name, entry in state.items() if name in absent and not entry.derived]
         state_dict.require_fit(tensors, state, kept)
-        if into is not None and contents.architecture and isinstance(model, transformers.PreTrainedModel):
-            architecture.reconcile(contents.architecture, model.config)
+        if into is not None and record and isinstance(model, transformers.PreTrainedModel):
+            architecture.reconcile(record, model.config)
         if kept and (into is None or not partial):
             raise InputError(
                 f"it lacks {listed(kept)}, as an encoder-only file does. "
                 "To take those from a model of yours, call recipes.load with into=model, partial=True."
             )
         derived = [entry.tensor.nbytes for entry in state.values() if entry.derived and entry.tensor.is_meta]
-        container.require_room(sum(t.decoded_size for t in set(tensors.values())) + sum(derived), path.stat().st_size)
+        hdf5.require_room(sum(t.decoded_size for t in set(tensors.values())) + sum(derived), path.stat().st_size)
         model = _load_tensors(model, tensors | (state_dict.model_tensors(into, kept) if into is not None else {}))
-    if dropped:
+    if dropped := [name for name in stored if "pooler" in name and name not in tensors]:
         warnings.warn(f"Dropped {', '.join(dropped)} from {path}: the model has no pooler.", stacklevel=2)
     if kept:
         warnings.warn(f"{path} lacks these, which were kept from into: {', '.join(kept)}.", stacklevel=2)
     return model
 
 
-def _empty_model(contents: Contents, into: nn.Module | None) -> nn.Module:
-    if into is not None:
-        require_only_int8_linears(into)
-        with as_evaluated(into):
-            return state_dict.empty_copy(into)
-    if contents.architecture is None:
-        raise InputError("it holds no config. Build a model like the saved one, and pass it as into=.")
-    return architecture.build(contents.architecture, len(contents.tensors))
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    form: str  # the codec: "dense", "csr" or "entropy"; or "tied", for another name of a tensor that is listed already
+    dtype: str  # as stored
+    shape: tuple[int, ...]
+    bytes: int  # with its scales and tables, and without HDF5's own records
+
+
+def describe(path: str | os.PathLike[str]) -> list[TensorInfo]:
+    """Where a file's bytes go. No tensor is decoded. ``pandas.DataFrame`` takes the result."""
+    rows, seen = [], set()
+    with _open(Path(path).expanduser()) as (tensors, _):
+        for name, tensor in tensors.items():
+            codec, size = ("tied", 0) if tensor in seen else (tensor.codec, tensor.size)
+            rows.append(TensorInfo(name, codec, tensor.stored, tensor.shape, size))
+            seen.add(tensor)
+    return rows
+
+
+def entropy_bytes(codes: Tensor | np.ndarray) -> float:
+    """The order-0 entropy of integer codes, zeros included: the least bytes for a coder that knows their counts."""
+    array = np.asarray(codes.detach().cpu() if isinstance(codes, Tensor) else codes)
+    if array.dtype.kind not in "iub":
+        raise InputError(f"The codes are {array.dtype}. Pass integers, such as a QuantizedTensor's .codes.")
+    return entropy_coding.entropy_bits(array) / 8
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[dict[str, StoredTensor], dict[str, Any] | None]]:
+    """A file's tensors, not read yet, and architecture. Whatever goes wrong in the block is an error that names it."""
+    try:
+        if path.is_dir():
+            raise InputError(f"it is a folder. Pass the file that recipes.save wrote, such as {path / 'model.h5'}.")
+        if not path.is_file():
+            raise InputError("there is no such file. Pass the .h5 file that recipes.save wrote.")
+        ours = hdf5.verify(path)
+        if not ours and not h5py.is_hdf5(path):
+            raise InputError("it is not an HDF5 file. Pass the .h5 file that recipes.save wrote.")
+        with h5py.File(path, "r", locking=False) as file:
+            datasets = hdf5.datasets(file, path.stat().st_size)
+            if not ours and manifest.DATASET in datasets:
+                raise InputError(f"its header is damaged, or a tool that rewrote it left that out. {hdf5.AGAIN}")
+            yield manifest.read(datasets) if ours else (prunebert.read(file, datasets), None)
+    except InputError as error:
+        raise InputError(f"Can't load {path}: {error}") from error
+    except PermissionError as error:
+        raise InputError(f"Can't load {path}: {error.strerror}. Ask for the right to read it.") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # h5py, json, numpy and torch each have several ways to refuse malformed data
+        cause = f"{first_line(error)} is missing" if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"Can't load {path}: it is damaged ({cause}). {hdf5.AGAIN}") from error
 
 
 def _load_tensors(model: nn.Module, tensors: Mapping[str, StoredTensor | ModelTensor]) -> nn.Module:

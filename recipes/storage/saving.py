@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import torch
 import transformers
@@ -17,8 +18,7 @@ from torch import Tensor, nn
 from recipes import files, progress
 from recipes.errors import InputError, first_line, unknown
 from recipes.models import Checkpoint, Embedder
-from recipes.storage import architecture, container, entries, state_dict
-from recipes.storage.contents import MANIFEST
+from recipes.storage import architecture, hdf5, manifest, state_dict
 from recipes.storage.state_dict import ModelTensor, StateEntry, empty_copy, require_fit, state_entries
 from recipes.tensor import quantize_symmetric
 from recipes.tensor.attached_codes import as_evaluated
@@ -48,8 +48,8 @@ def save(
     path = Path(path).expanduser()
     if int8 not in (True, False):
         raise InputError(f"int8={int8!r} is not True or False. Name the other arguments, as in codec='csr'.")
-    if codec not in entries.CODECS:
-        raise unknown("codec", codec, entries.CODECS)
+    if codec not in manifest.CODECS:
+        raise unknown("codec", codec, manifest.CODECS)
     if embeddings not in (None, "int8", "float16"):
         raise unknown("embeddings", embeddings, ("int8", "float16"))
     if path.is_dir():
@@ -60,13 +60,18 @@ def save(
             require_only_int8_linears(model)
             _require_tensors(model)
             state = state_entries(empty_copy(model))
-            names = _names_to_store(state, int8, embeddings, encoder_only)
-            manifest: dict[str, Any] = {"model": _architecture(model, path), "tensors": {}, "tied": {}}
-            image = container.build(_datasets(model, names, int8, embeddings, codec, manifest))
-        decoded = sum(state[name].tensor.nbytes for name in manifest["tensors"])
-        if decoded > container.growth_limit(len(image)):
+            tensors = state_dict.model_tensors(model, _names_to_store(state, int8, embeddings, encoder_only))
+            record, entries, tied, image = _architecture(model, path), {}, {}, io.BytesIO()
+            with hdf5.create(image) as file:
+                for name, *others in state_dict.tied_names(tensors):
+                    tensor = _rounded(name, tensors[name], [state[n] for n in (name, *others)], int8, embeddings)
+                    entries[name] = _add_tensor(file, name, tensor, codec, state[name].derived)
+                    tied |= dict.fromkeys(others, name)
+                text = json.dumps({"model": record, "tensors": entries, "tied": tied}, separators=(",", ":")).encode()
+                hdf5.compress(np.frombuffer(text, np.uint8), find_repeats=True).add_to(file, manifest.DATASET)
+        if sum(state[name].tensor.nbytes for name in entries) > hdf5.growth_limit(len(image.getbuffer())):
             raise InputError("it is large and nearly all zeros, and such a file would not load. Keep more weights.")
-        container.write(path, image)
+        hdf5.write(path, image.getbuffer())
     except InputError as error:
         raise InputError(f"Can't save the model to {path}: {error}") from error
     except OSError as error:
@@ -78,7 +83,7 @@ def _require_tensors(model: nn.Module) -> None:
     for name, entry in state_entries(model).items():
         if nn.parameter.is_lazy(entry.tensor) or entry.tensor.is_meta:
             raise InputError(f"{name} has no values yet. Load the model's weights first.")
-        if entry.tensor.dtype not in entries.DTYPES.values() or entry.tensor.layout != torch.strided:
+        if entry.tensor.dtype not in manifest.DTYPES.values() or entry.tensor.layout != torch.strided:
             raise InputError(f"{name} is {entry.tensor.dtype}, {entry.tensor.layout}. Make it a dense, real tensor.")
     for module in model.modules():
         if why := getattr(module, "why_unsavable", None):
@@ -120,44 +125,35 @@ def _architecture(model: nn.Module, path: Path) -> dict[str, Any] | None:
         return None
 
 
-def _datasets(
-    model: nn.Module, names: list[str], int8: bool, embeddings: str | None, codec: str, manifest: dict[str, Any]
-) -> Iterator[tuple[str, container.Packed]]:
-    """Each tensor's datasets, rounded as asked and entered in ``manifest`` as they go, and then the manifest itself."""
-    state, tensors = state_entries(model), state_dict.model_tensors(model, names)
-    for tied in state_dict.tied_names(tensors):
-        name, tensor = tied[0], tensors[tied[0]]
-        try:
-            if name in state:  # the others are in layers that are int8 already
-                tensor = _rounded(tensor, [state[each] for each in tied if each in state], int8, embeddings)
-        except InputError as error:
-            raise InputError(f"{name} can't be rounded. {error}") from error
-        entry, parts = entries.encode(tensor.value, codec)
-        entry["dtype"] = entries.dtype_name(tensor.dtype)
-        entry |= {"compute": "int8"} if tensor.int8 else {}
-        entry |= {"derived": True} if name in state and state[name].derived else {}
-        manifest["tensors"][name] = entry
-        manifest["tied"] |= dict.fromkeys(tied[1:], name)
-        yield from ((entries.dataset_name(name, part), packed) for part, packed in parts.items())
-    text = json.dumps(manifest, separators=(",", ":")).encode()
-    yield MANIFEST, container.pack(np.frombuffer(text, np.uint8), find_repeats=True)
+def _rounded(name: str, tensor: ModelTensor, uses: list[StateEntry], int8: bool, embeddings: str | None) -> ModelTensor:
+    """The tensor, rounded as the arguments of ``save`` ask. A weight that is tied to a table counts as a table."""
+    value, dtype = tensor.value, tensor.dtype
+    try:
+        if int8 and not tensor.int8 and uses[0].tensor.numel() and all(map(_is_linear, uses)):
+            if dtype != torch.float32:
+                raise InputError(f"It is {dtype}, and int8 layers work in float32. Pass model.float().")
+            # PyTorch rounds activations to 7 bits on x86, so full-range codes can't saturate on a CPU without VNNI.
+            weight = value.cpu() if isinstance(value, Tensor) else value.dequantize()
+            return ModelTensor(quantize_symmetric(weight), dtype, int8=True)
+        if isinstance(value, Tensor) and any(map(_is_table, uses)):  # a table that has codes keeps them
+            if embeddings == "int8":
+                return ModelTensor(quantize_symmetric(value.cpu(), per_channel=True), dtype)
+            if embeddings == "float16" and dtype.itemsize > 2:
+                if not (half := value.half()).isfinite().all():
+                    raise InputError("It holds NaN or values beyond float16's range. Drop embeddings='float16'.")
+                return ModelTensor(half, dtype)
+    except InputError as error:
+        raise InputError(f"{name} can't be rounded. {error}") from error
+    return tensor
 
 
-def _rounded(lossless: ModelTensor, tied: list[StateEntry], int8: bool, embeddings: str | None) -> ModelTensor:
-    tensor = tied[0].tensor.detach()
-    if int8 and tensor.numel() and all(map(_is_linear, tied)):  # one that is tied to a table stays tied, so in float
-        if tensor.dtype != torch.float32:
-            raise InputError(f"It is {tensor.dtype}, and int8 layers work in float32. Pass model.float().")
-        # PyTorch rounds activations to 7 bits on x86, so full-range codes can't saturate on a CPU without VNNI.
-        return ModelTensor(quantize_symmetric(tensor.cpu()), tensor.dtype, int8=True)
-    if isinstance(lossless.value, Tensor) and any(map(_is_table, tied)):  # a table that has codes keeps them
-        if embeddings == "int8":
-            return ModelTensor(quantize_symmetric(tensor.cpu(), per_channel=True), tensor.dtype)
-        if embeddings == "float16" and tensor.itemsize > 2:
-            if not (half := tensor.half()).isfinite().all():
-                raise InputError("It holds NaN or values beyond float16's range. Drop embeddings='float16'.")
-            return ModelTensor(half, tensor.dtype)
-    return lossless
+def _add_tensor(file: h5py.File, name: str, tensor: ModelTensor, codec: str, derived: bool) -> dict[str, Any]:
+    """Add a tensor's datasets to the file, and return its entry in the manifest."""
+    entry, parts = manifest.encode(tensor.value, codec)
+    for part, array in parts.items():
+        array.add_to(file, manifest.dataset_name(name, part))
+    entry["dtype"] = manifest.dtype_name(tensor.dtype)
+    return entry | ({"compute": "int8"} if tensor.int8 else {}) | ({"derived": True} if derived else {})
 
 
 def _is_linear(entry: StateEntry) -> bool:

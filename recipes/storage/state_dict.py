@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from recipes.errors import InputError
 from recipes.tensor import LowRank, QuantizedTensor
 from recipes.tensor.attached_codes import CODES, get_codes_or_factors
-from recipes.tensor.dynamic import as_quantized_tensor, copy_model, dynamic_linears, float_linear, layer_tensors
+from recipes.tensor.dynamic import as_quantized_tensor, copy_model, dynamic_linears, layer_tensors
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,10 @@ def state_entries(model: nn.Module) -> dict[str, StateEntry]:
 
 def empty_copy(model: nn.Module) -> nn.Module:
     """A copy whose parameters are on the meta device, with float layers for the dynamic ones. Buffers are kept."""
-    empty: dict[int, Any] = {id(layer): float_linear(layer, "meta") for layer in dynamic_linears(model).values()}
+    empty: dict[int, Any] = {
+        id(layer): nn.Linear(layer.in_features, layer.out_features, "bias" in layer_tensors(layer), device="meta")
+        for layer in dynamic_linears(model).values()
+    }
     empty |= {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in model.parameters()}
     empty |= {id(vars(module)[CODES]): {} for module in model.modules() if CODES in vars(module)}
     return copy_model(model, empty, "the model")

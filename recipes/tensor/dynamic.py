@@ -265,15 +265,12 @@ def copy_model(model: nn.Module, replacements: Mapping[int, Any], what: str = "T
 
 def with_float_layers(model: nn.Module) -> nn.Module:
     """The model itself if it has no dynamic linear layers; otherwise a copy with float layers of the same values."""
-    replacements = {id(layer): float_linear(layer, "cpu").eval() for layer in dynamic_linears(model).values()}
+    replacements = {}
+    for layer in dynamic_linears(model).values():
+        linear = replacements[id(layer)] = nn.Linear(layer.in_features, layer.out_features, False, "meta").eval()
+        for name, tensor in layer_tensors(layer).items():
+            setattr(linear, name, nn.Parameter(tensor.detach().dequantize().clone()))
     return copy_model(model, replacements) if replacements else model
-
-
-def float_linear(layer: Any, device: str) -> nn.Linear:
-    linear = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-    for name, tensor in layer_tensors(layer).items():
-        setattr(linear, name, nn.Parameter(tensor.detach().dequantize().to(device, copy=True)))
-    return linear
 
 
 def dynamic_linears(model: nn.Module) -> dict[str, Any]:

@@ -9,7 +9,6 @@ import math
 import os
 import struct
 import zlib
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +31,7 @@ _DATASET_BYTES = 200  # about what HDF5 spends on a dataset's name and descripti
 
 
 @dataclass(frozen=True)
-class Packed:
+class Compressed:
     """An array that is ready to be written, so that its size can be compared first."""
 
     array: np.ndarray
@@ -42,14 +41,22 @@ class Packed:
     def size(self) -> int:
         return _DATASET_BYTES + (self.array.nbytes if self.deflated is None else len(self.deflated))
 
+    def add_to(self, file: h5py.File, name: str) -> None:
+        if self.deflated is None:
+            file.create_dataset(name, data=self.array)
+        else:
+            shape = self.array.shape
+            dataset = file.create_dataset(name, shape, self.array.dtype, chunks=shape, shuffle=True, compression="gzip")
+            dataset.id.write_direct_chunk((0,) * len(shape), self.deflated)
 
-def pack(array: np.ndarray, find_repeats: bool = False) -> Packed:
+
+def compress(array: np.ndarray, find_repeats: bool = False) -> Compressed:
     """Apply HDF5's shuffle and gzip filters, if they help.
 
     Weights have no repeated strings, so Huffman codes alone do as well as all of deflate, several times faster.
     """
     if not array.ndim or not 64 < array.nbytes < 2**31:
-        return Packed(array, None)
+        return Compressed(array, None)
     planes = array.reshape(-1, 1).view(np.uint8).T
 
     def deflate(strategy: int) -> bytes:
@@ -59,27 +66,19 @@ def pack(array: np.ndarray, find_repeats: bool = False) -> Packed:
     deflated = deflate(zlib.Z_HUFFMAN_ONLY)
     if find_repeats or array.nbytes <= SMALL:
         deflated = min(deflated, deflate(zlib.Z_DEFAULT_STRATEGY), key=len)
-    return Packed(array, deflated if len(deflated) + 64 < array.nbytes else None)  # naming the filters takes 64 bytes
+    return Compressed(
+        array, deflated if len(deflated) + 64 < array.nbytes else None
+    )  # naming the filters takes 64 bytes
 
 
-def build(datasets: Iterable[tuple[str, Packed]]) -> memoryview:
-    """The bytes of a whole file. It is made in memory, since libhdf5 does not recover from a full disk."""
-    image = io.BytesIO()
-    with h5py.File(image, "w", libver=("v110", "v110"), userblock_size=_HEADER.size) as file:
-        for name, packed in datasets:
-            array = packed.array
-            if packed.deflated is None:
-                file.create_dataset(name, data=array)
-            else:
-                filters = {"chunks": array.shape, "shuffle": True, "compression": "gzip"}
-                dataset = file.create_dataset(name, array.shape, array.dtype, **filters)
-                dataset.id.write_direct_chunk((0,) * array.ndim, packed.deflated)
-    view = image.getbuffer()
-    _HEADER.pack_into(view, 0, _MAGIC, VERSION, len(view), hashlib.sha256(view[_HEADER.size :]).digest(), b"")
-    return view
+def create(image: io.BytesIO) -> h5py.File:
+    """An empty file with room for the header. It is made in memory, since libhdf5 does not recover from a full disk."""
+    return h5py.File(image, "w", libver=("v110", "v110"), userblock_size=_HEADER.size)
 
 
 def write(path: Path, image: memoryview) -> None:
+    """Fill in the header of a file that ``create`` made, and put it on the disk."""
+    _HEADER.pack_into(image, 0, _MAGIC, VERSION, len(image), hashlib.sha256(image[_HEADER.size :]).digest(), b"")
     with files.staging(path.parent) as folder, open(folder / path.name, "wb") as file:
         file.write(image)
         file.flush()

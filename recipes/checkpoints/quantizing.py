@@ -1,25 +1,84 @@
-"""Load a checkpoint's weights into a model: all of them, or it is an error."""
+"""Rebuild a checkpoint's model, load its weights (all of them, or it is an error), and quantize it."""
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import nn
 
-from recipes.checkpoints.finding import weight_files
-from recipes.checkpoints.reading import read_file, read_json, read_weights
-from recipes.errors import InputError, first_line
+from recipes.checkpoints import catalyst
+from recipes.checkpoints.training_run import find_checkpoint, read_file, read_json, read_weights, weight_files
+from recipes.errors import InputError, first_line, unknown
 from recipes.models.sources import TRANSFORMERS_5, quiet_transformers
 from recipes.storage.state_dict import describe_mismatches, find_broken_tie, find_mismatches, listed, state_entries
 from recipes.tensor.attached_codes import attached_quantizers
-from recipes.tensor.dynamic import copy_model
+from recipes.tensor.dynamic import copy_model, quantize_layers, require_engine
 
 _WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to a name
+
+
+def quantize_model_from_checkpoint(
+    logdir: str | os.PathLike[str],
+    checkpoint_name: str = "best",
+    stage: str | None = None,
+    qconfig_spec: Collection[Any] | None = None,
+    dtype: torch.dtype | str = torch.qint8,
+    backend: str | None = None,
+    *,
+    model: nn.Module | None = None,
+    trust_code: bool = False,
+) -> Any:
+    """A training checkpoint's model, dynamically quantized, on the CPU and in eval mode. No file is changed.
+
+    ``logdir`` is a Catalyst log folder or a Trainer output folder. With ``model``, an instance of the trained class
+    (which is not changed), it may also be any folder of checkpoints, or a Lightning .ckpt or state dict file.
+
+    ``stage`` chooses whose ``model_params`` a Catalyst model is built with; the default is the first.
+    ``qconfig_spec`` is a set of layer classes and names, or a dict from those to QConfigs; the default is all Linear
+    and recurrent layers. ``dtype`` is qint8 or float16. ``backend`` is the quantized engine that this model will
+    run on; the process's own setting stays. Code and pickled objects in the folder run only with ``trust_code``.
+    """
+    require_engine(backend)
+    if (dtype := str(dtype).removeprefix("torch.")) not in ("qint8", "float16"):
+        raise unknown("dtype", dtype, ("qint8", "float16"))
+    spec = qconfig_spec
+    collection = isinstance(spec, set | frozenset | list | tuple | Mapping)
+    if spec is not None and not (collection and all(isinstance(key, str | type) for key in spec)):
+        raise InputError(f"qconfig_spec={spec!r} is no set or dict of classes and names. Pass one like {{nn.Linear}}.")
+    if not isinstance(trust_code, bool | np.bool_):
+        raise InputError(f"trust_code={trust_code!r} is not True or False. Pass one of those.")
+    trust_code = bool(trust_code)
+    checkpoint = find_checkpoint(logdir, checkpoint_name, trust_code=trust_code)
+    run = Path(logdir).expanduser()
+    if run.is_file() and run.absolute().parent.name == "checkpoints":
+        run = run.absolute().parent.parent
+    is_catalyst = checkpoint.is_file() and (run / catalyst.CONFIG).is_file()
+    if stage is not None and not is_catalyst:
+        raise InputError(f"stage={stage!r} is for Catalyst, and {run} has no {catalyst.CONFIG}. Leave it out.")
+    params = catalyst.model_params(run, stage) if is_catalyst else {}
+
+    if model is not None:
+        trained = _load_into(float_copy(model, "model"), checkpoint, trust_code)
+    elif is_catalyst:
+        trained = _load_weights(*catalyst.rebuild(run, params, checkpoint, trust_code), checkpoint)
+    elif (checkpoint / "config.json").is_file():
+        trained = _load_pretrained(checkpoint, trust_code)
+    else:
+        raise InputError(
+            f"{checkpoint} has no config to rebuild its model from. Build the model in Python, and call "
+            "recipes.quantize_model_from_checkpoint with model=."
+        )
+    for quantizer in attached_quantizers(trained):
+        quantizer.quantize()
+        quantizer.detach()
+    return quantize_layers(trained, spec, dtype == "float16", backend)
 
 
 def float_copy(model: nn.Module, argument: str) -> nn.Module:
@@ -34,20 +93,20 @@ def float_copy(model: nn.Module, argument: str) -> nn.Module:
     return model.cpu().float().eval()
 
 
-def load_into(model: nn.Module, checkpoint: Path, trust_code: bool) -> nn.Module:
+def _load_into(model: nn.Module, checkpoint: Path, trust_code: bool) -> nn.Module:
     """Load a checkpoint file, or a folder that transformers wrote, into this model, which is changed."""
     weights = {name: w for file in weight_files(checkpoint) for name, w in read_weights(file, trust_code).items()}
     try:
-        return load_weights(model, weights, checkpoint)
+        return _load_weights(model, weights, checkpoint)
     except InputError:
         pretrained = checkpoint.is_dir() and hasattr(model, "from_pretrained") and hasattr(model, "config")
         if not pretrained or attached_quantizers(model):
             raise
     # transformers saves some weights under other names than they have in memory, and only it knows which.
-    return load_weights(model, load_pretrained(checkpoint, trust_code, like=model).state_dict(), checkpoint)
+    return _load_weights(model, _load_pretrained(checkpoint, trust_code, like=model).state_dict(), checkpoint)
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Any], source: Path) -> nn.Module:
+def _load_weights(model: nn.Module, weights: Mapping[str, Any], source: Path) -> nn.Module:
     """Load a state dict into this model, which is changed."""
     wanted, entries = model.state_dict(), state_entries(model)
     weights = _without_prefixes(weights, {*wanted, *entries})
@@ -69,7 +128,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], source: Path) -> 
     return model
 
 
-def load_pretrained(folder: Path, trust_code: bool, like: Any = None) -> nn.Module:
+def _load_pretrained(folder: Path, trust_code: bool, like: Any = None) -> nn.Module:
     """The model of a folder that transformers wrote. Its class and config are those of ``like``, or config.json's."""
     kind = _model_class(folder, trust_code) if like is None else type(like)
     for file in weight_files(folder):
