@@ -19,6 +19,7 @@ ALIASES = {
     "quantize.checkpoints": "checkpoints",
     "storage.entropy": "storage.entropy_coding",
     "tensor.remembered": "tensor.attached_codes",
+    "tensor.remembered:recall_any": "tensor.attached_codes:get_codes_or_factors",
     # prune and training
     "prune.structured": "prune.encoder",
     "prune.structured:Survey": "training.calibration:CalibrationStatistics",

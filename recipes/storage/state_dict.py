@@ -147,6 +147,3 @@ def describe_mismatches(
 def listed(names: Iterable[str], most: int = 3) -> str:
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-find_slots = state_entries

@@ -47,6 +47,3 @@ def as_evaluated(model: nn.Module) -> Iterator[bool]:
         for quantizer in quantizers:
             stack.enter_context(quantizer.plain_model())
         yield bool(quantizers)
-
-
-remember, recall, recall_any, attached = attach_codes, get_codes, get_codes_or_factors, attached_quantizers
