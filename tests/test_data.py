@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recipes import InputError, load_data
-from recipes.data import data_name, glue, held_out_split, load_data_or_sample, sample_rows
+from recipes.data import builtin, data_name, held_out_split, load_data_or_sample, sample_rows
 
 COUNTS = {
     "cola": (8551, 1043),
@@ -75,7 +75,7 @@ cells = st.text(st.characters(exclude_characters="\t\n", exclude_categories=["Cs
 def test_any_text_is_read_back_unchanged(rows, newline, bom):
     content = "\ufeff" * bom + "".join(f"{text}\t{label}{newline}" for text, label in [("sentence", "label"), *rows])
     with tempfile.TemporaryDirectory() as root:
-        read = glue.read_folder(write_sst2(Path(root), content), glue.GLUE["sst2"], "sst2")["validation"]
+        read = builtin.read_glue(write_sst2(Path(root), content), builtin.GLUE["sst2"], "sst2")["validation"]
     assert [(row["text"], row["label"]) for row in read] == rows
 
 
@@ -105,7 +105,7 @@ def test_the_hub_is_asked_when_there_is_no_local_copy(tmp_path, monkeypatch):
     listed = "".join(f"  - split: {split}\n    path: {split}.parquet\n" for split in splits)
     (tmp_path / "README.md").write_text(f"---\nconfigs:\n- config_name: mnli\n  data_files:\n{listed}---\n")
     monkeypatch.setenv("RECIPES_DATA", str(tmp_path / "nothing"))
-    monkeypatch.setattr(glue, "HUB_REPOSITORY", str(tmp_path))
+    monkeypatch.setattr(builtin, "GLUE_REPOSITORY", str(tmp_path))
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     assert load_data("mnli-mm")["validation"][0] == {"text": "validation_mismatched", "text_pair": "h", "label": 2}
 

@@ -19,7 +19,7 @@ from tokenizers import pre_tokenizers
 
 import recipes
 from recipes import InputError, load_data
-from recipes.data import data_name, sample_rows, squad
+from recipes.data import builtin, data_name, sample_rows
 from recipes.measure import Predictor, score
 from recipes.measure.quality import paired_interval
 from recipes.models import load_checkpoint
@@ -363,7 +363,7 @@ entries = st.tuples(texts, texts, st.lists(st.tuples(texts, st.integers(0, 9999)
 def test_any_text_is_read_back_unchanged(rows, escaped, bom):
     with tempfile.TemporaryDirectory() as root:
         folder = write_squad(root, "\ufeff" * bom + json.dumps(squad_file(*rows), ensure_ascii=escaped))
-        read = squad.read_folder(folder)["validation"]
+        read = builtin.read_squad(folder)["validation"]
     labels = [list(zip(label["text"], label["answer_start"], strict=True)) for label in read[:]["label"]]
     assert list(zip(read[:]["text"], read[:]["text_pair"], labels, strict=True)) == rows
 
@@ -389,7 +389,7 @@ def test_the_whole_training_file_is_preferred_to_the_subset(tmp_path, monkeypatc
 )
 def test_a_damaged_file_is_named_with_its_fault(tmp_path, content, message):
     with pytest.raises(InputError, match=f"dev-v1.1.json.*{message}"):
-        squad.read_folder(write_squad(tmp_path, content))
+        builtin.read_squad(write_squad(tmp_path, content))
 
 
 def test_the_hub_is_asked_when_there_is_no_local_copy(tmp_path, monkeypatch):
@@ -399,7 +399,7 @@ def test_the_hub_is_asked_when_there_is_no_local_copy(tmp_path, monkeypatch):
         row = {"id": "0", "title": "t", "context": "c", "question": split, "answers": label}
         datasets.Dataset.from_list([row]).to_parquet(tmp_path / "hub" / f"{split}-00000-of-00001.parquet")
     monkeypatch.setenv("RECIPES_DATA", str(tmp_path))
-    monkeypatch.setattr(squad, "HUB_REPOSITORY", str(tmp_path / "hub"))
+    monkeypatch.setattr(builtin, "SQUAD_REPOSITORY", str(tmp_path / "hub"))
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     rows = load_data("squad")["validation"]
     assert rows[0] == {"text": "validation", "text_pair": "c", "label": label} and data_name(rows) == "squad"

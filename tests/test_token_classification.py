@@ -15,7 +15,7 @@ from recipes.goals.int8 import close_enough
 from recipes.measure import Predictor, score
 from recipes.models import load_checkpoint
 from recipes.tasks import find_task
-from recipes.tasks.entities import find_entities, standard_tags
+from recipes.tasks.token_classification import find_entities, standard_tags
 
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC", "B-MISC"]
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

@@ -9,7 +9,7 @@ from tiny import make_model
 
 import recipes
 from recipes import InputError, files, machine
-from recipes.data.glue import GLUE
+from recipes.data.builtin import GLUE
 from recipes.prune import prune_model
 from recipes.training import resuming, training_arguments
 

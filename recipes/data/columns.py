@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from recipes.data import limits, squad
+from recipes.data import limits
+from recipes.data.builtin import SQUAD_COLUMNS
 from recipes.data.table import Table, is_list, is_text
 from recipes.errors import InputError
 
@@ -97,7 +98,7 @@ def choose(
 
     if in_memory:
         if "text" not in chosen and not exactly("text") and exactly("question") and "context" in table.names:
-            for ours, name in squad.COLUMNS.items():
+            for ours, name in SQUAD_COLUMNS.items():
                 take(ours, exactly(name))
         take("text", exactly("text"))
     if in_memory and "text" in chosen:

@@ -1,4 +1,4 @@
-"""Turn the cells of a column of labels into numbers, names or lists, whichever they all are."""
+"""Turn the cells of a column of labels into numbers, names, lists or answers, whichever they all are."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import ast
 import re
 import reprlib
 import unicodedata
+from contextlib import suppress
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from recipes.data import limits
-from recipes.data.columns import SCORES, normalized
+from recipes.data.columns import ANSWERS, SCORES, normalized
 from recipes.data.table import Table, filled_cells, is_text
 from recipes.errors import InputError
 
@@ -35,6 +37,43 @@ def read_labels(table: Table, column: int, decimal: str | None) -> pa.ChunkedArr
         whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 1e15))
         return cells.cast(pa.int64()) if pc.all(whole).as_py() else cells
     return cells.cast(pa.int64()) if pa.types.is_boolean(cells.type) or pa.types.is_integer(cells.type) else cells
+
+
+def read_answers(table: Table, column: int, contexts: pa.ChunkedArray | None) -> pa.ChunkedArray | None:
+    """Labels that are texts found in the contexts, as in a spreadsheet of questions, in the form of SQuAD's answers."""
+    if contexts is None or normalized(table.names[column]) not in ANSWERS:
+        return None
+    answers: list[dict[str, Any] | None] = []
+    for cell, context in zip(table.cells(column).to_pylist(), contexts.to_pylist(), strict=True):
+        if isinstance(cell, str) and cell.startswith(("[", "{")):  # as pandas writes a list or a record
+            with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
+                written = ast.literal_eval(cell)
+                cell = written["text"] if isinstance(written, dict) else written
+        texts = cell if isinstance(cell, list) else [cell]
+        if any(isinstance(text, dict) for text in texts):
+            return None
+        texts = [str(text).strip() for text in texts if text is not None and str(text).strip()]
+        starts = [(context or "").find(text) for text in texts]
+        answers.append({"text": texts, "answer_start": starts} if texts else None)
+    found = [max(answer["answer_start"]) >= 0 for answer in answers if answer]
+    if sum(found) < 0.8 * max(1, len(found)):
+        return None  # classes, such as yes and no
+    return pa.chunked_array([pa.array(answers)])
+
+
+def read_binary_columns(table: Table, binary: list[int], decimal: str | None) -> pa.ChunkedArray:
+    """For each row, which of these 0/1 columns hold a 1. A row with an empty cell in any has no label."""
+    if len({table.names[i] for i in binary}) < len(binary):
+        raise InputError("label= lists a column twice. Give one column for each class.")
+    marks = [read_labels(table, i, decimal).to_pylist() for i in binary]
+    for i, values in zip(binary, marks, strict=True):
+        if odd := [row for row, value in enumerate(values) if value not in (0, 1, "0", "1", None)]:
+            raise InputError(
+                f"{table.where(odd[0])} has {values[odd[0]]!r} in {table.names[i]!r}. "
+                "Columns that label= lists must hold 0 or 1."
+            )
+    rows = [None if None in row else [i for i, on in enumerate(row) if int(on)] for row in zip(*marks, strict=True)]
+    return pa.chunked_array([pa.array(rows, pa.list_(pa.int64()))])
 
 
 def refuse_spans(table: Table, column: int) -> None:

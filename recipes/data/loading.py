@@ -15,22 +15,18 @@ import datasets
 import numpy as np
 import pandas as pd
 
-from recipes.data import columns, glue, readers, squad
+from recipes.data import builtin, columns, readers
+from recipes.data.builtin import NAMES, DataUnavailable
 from recipes.data.columns import Column, normalized
-from recipes.data.rows import recorded, to_dataset
+from recipes.data.rows import to_dataset
 from recipes.data.table import Table, from_frame, from_items
 from recipes.errors import InputError, first_line, require_flags, unknown
 from recipes.progress import waiting
 
 Data: TypeAlias = str | os.PathLike | Sequence[Any] | pd.DataFrame | pd.Series | datasets.Dataset | datasets.DatasetDict
 
-NAMES = (*glue.GLUE, "squad", "sample")
 _HELD_OUT = ("validation", "valid", "val", "dev", "test")  # the first of these that a DatasetDict or a folder has
 _HUB_NAME = r"(\w[\w.-]*/[\w.-]+)(?::(.+))?"
-
-
-class DataUnavailable(InputError):
-    """The name is right, but neither ``RECIPES_DATA`` nor the hub has the rows."""
 
 
 def load_data(
@@ -57,8 +53,8 @@ def load_data(
             be read in more than one way. An error or ``data_notes`` says when one is needed.
     """
     require_flags(multi_label=multi_label)
-    asked, settings = columns.checked(text=text, text_pair=text_pair, label=label), readers.FileOptions.checked(options)
-    convert = partial(to_dataset, asked=asked, decimal=settings.decimal, name=None, multi_label=multi_label)
+    asked, settings = columns.checked(text=text, text_pair=text_pair, label=label), readers.checked_options(options)
+    convert = partial(to_dataset, asked=asked, decimal=settings["decimal"], name=None, multi_label=multi_label)
     if isinstance(data, str | os.PathLike):
         name = os.fspath(data)
         path = Path(os.path.expanduser(name))
@@ -66,7 +62,7 @@ def load_data(
             for key, value in (asked | options).items():
                 if value not in (None, "") and value is not False:
                     raise InputError(f"{key}= is for your own rows; drop it for {name!r}, or pass './{name}'.")
-            return _built_in(name).remove_columns("label") if asked["label"] is False else _built_in(name)
+            return builtin.load(name).remove_columns("label") if asked["label"] is False else builtin.load(name)
         with waiting("Reading the data"):
             if name and os.path.exists(path):
                 tables, name = _local(path, settings, asked), Path(os.path.abspath(path)).name
@@ -82,7 +78,7 @@ def load_data(
         return datasets.DatasetDict(train=convert(from_frame(data)))
     if isinstance(data, list | tuple):
         table = replace(from_items("the list", data, range(len(data))), features={})
-        return datasets.DatasetDict(train=convert(table, decimal=None, given=datasets.Dataset.from_dict({})))
+        return datasets.DatasetDict(train=convert(table, given=datasets.Dataset.from_dict({})))
     if isinstance(data, datasets.Dataset):
         data = {"train": data}
     if not isinstance(data, dict) or not all(isinstance(rows, datasets.Dataset) for rows in data.values()):
@@ -92,7 +88,7 @@ def load_data(
         )
     splits = _splits(data)
     return datasets.DatasetDict(
-        {split: convert(table, decimal=None, given=data[splits[split]]) for split, table in _tables(data).items()}
+        {split: convert(table, given=data[splits[split]]) for split, table in _tables(data).items()}
     )
 
 
@@ -133,40 +129,6 @@ def load_data_or_sample(name: str) -> datasets.DatasetDict:
     return load_data("sample")
 
 
-def data_name(rows: datasets.Dataset) -> str:
-    """The name that these rows were loaded under. It survives ``select`` and ``shuffle``."""
-    public = rows.info.dataset_name if rows.info.dataset_name in NAMES else "your data"
-    return next(iter(recorded(rows.info, "name")), public)
-
-
-def data_notes(rows: datasets.Dataset) -> tuple[str, ...]:
-    """Sentences for the report on what was skipped, dropped or guessed in loading. They survive as the name does."""
-    return tuple(recorded(rows.info, "note"))
-
-
-def _built_in(name: str) -> datasets.DatasetDict:
-    """The sample, or a public data set from its folder under ``RECIPES_DATA``, or else from the hub."""
-    if name == "sample":
-        return glue.read_folder(Path(__file__).parent / "sample", glue.GLUE["sst2"], name)
-    task = glue.GLUE.get(name)  # None for SQuAD
-    folder, repository = (f"glue/{task.folder}", glue.HUB_REPOSITORY) if task else ("squad", squad.HUB_REPOSITORY)
-    root = os.path.expanduser(os.environ.get("RECIPES_DATA", ""))
-    if root and Path(root, folder).is_dir():
-        with waiting(f"Reading {name}"):
-            return glue.read_folder(Path(root, folder), task, name) if task else squad.read_folder(Path(root, folder))
-    try:
-        with waiting(f"Fetching {name}"):
-            return glue.read_hub(task, name) if task else squad.read_hub()
-    except Exception as error:  # datasets lets through whatever its HTTP client of the day raises
-        local = f"RECIPES_DATA ({root}) has no {folder}" if root else "RECIPES_DATA is not set"
-        site = "https://gluebenchmark.com/tasks" if task else "https://rajpurkar.github.io/SQuAD-explorer"
-        other = ", or try the built-in data 'sample'" if task else ""
-        raise DataUnavailable(
-            f"Can't get {name}: {local}, and the hub did not serve {repository} ({first_line(error)}). "
-            f"Download it from {site} into DIR/{folder} and set RECIPES_DATA=DIR{other}."
-        ) from error
-
-
 def _from_hub(name: str, path: Path) -> datasets.DatasetDict:
     """The hub is asked only for what can't be a mistyped path. ``datasets`` runs no code of a data set's."""
     parts = re.fullmatch(_HUB_NAME, name)
@@ -186,8 +148,8 @@ def _from_hub(name: str, path: Path) -> datasets.DatasetDict:
         ) from error
 
 
-def _local(path: Path, options: readers.FileOptions, asked: dict[str, Any]) -> dict[str, Table]:
-    named = [one for value in asked.values() for one in (value if isinstance(value, list | tuple) else [value])]
+def _local(path: Path, options: dict[str, Any], asked: dict[str, Any]) -> dict[str, Table]:
+    named = [one for value in asked.values() for one in (value if isinstance(value, list) else [value])]
     wanted = {normalized(name) for name in named if isinstance(name, str) and not name.isdecimal()} - {""}
     if not path.is_dir():
         return {"train": readers.read_file(path, options, wanted)}

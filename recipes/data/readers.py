@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
 from itertools import groupby, islice
 from numbers import Integral
 from pathlib import Path
@@ -13,7 +12,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from recipes.data import checks, decoding, delimited, limits, squad
+from recipes.data import checks, decoding, delimited, limits
+from recipes.data.builtin import squad_rows
 from recipes.data.table import Table, counted, from_items
 from recipes.errors import InputError, first_line, unknown
 
@@ -32,40 +32,27 @@ _OPTIONS = {
 FILE_OPTIONS = tuple(_OPTIONS)
 
 
-@dataclass(frozen=True)
-class FileOptions:
-    """How to read a file that can be read in more than one way. An option that is None is detected from the file."""
-
-    encoding: str | None = None
-    delimiter: str | None = None
-    decimal: str | None = None
-    header: int | None = None
-    quoting: str | None = None
-    sheet: str | None = None
-
-    @classmethod
-    def checked(cls, options: dict[str, Any]) -> FileOptions:
-        given: dict[str, Any] = {}
-        for name, value in options.items():
-            if name not in _OPTIONS:
-                raise unknown("argument", name, ("text", "text_pair", "label", *FILE_OPTIONS))
-            if value is not None:
-                pattern, accepted = _OPTIONS[name]
-                number = name in ("header", "sheet") and isinstance(value, Integral) and not isinstance(value, bool)
-                if not (number or isinstance(value, str)) or not re.fullmatch(pattern, str(value)):
-                    raise InputError(f"{name}={value!r} doesn't fit; pass {accepted}.")
-                given[name] = int(value) if name == "header" else str(value)
-        if given.get("delimiter") in ("\\t", "tab"):
-            given["delimiter"] = "\t"
-        return cls(**given)
+def checked_options(options: dict[str, Any]) -> dict[str, Any]:
+    """A value for every option. One that is None is detected from the file."""
+    checked: dict[str, Any] = dict.fromkeys(FILE_OPTIONS)
+    for name, value in options.items():
+        if name not in _OPTIONS:
+            raise unknown("argument", name, ("text", "text_pair", "label", *FILE_OPTIONS))
+        if value is not None:
+            pattern, accepted = _OPTIONS[name]
+            number = name in ("header", "sheet") and isinstance(value, Integral) and not isinstance(value, bool)
+            if not (number or isinstance(value, str)) or not re.fullmatch(pattern, str(value)):
+                raise InputError(f"{name}={value!r} doesn't fit; pass {accepted}.")
+            checked[name] = int(value) if name == "header" else str(value)
+    return checked | {"delimiter": "\t"} if checked["delimiter"] in ("\\t", "tab") else checked
 
 
 def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, options: FileOptions, wanted: set[str]) -> Table:
-    if suffix(path) not in (*SUFFIXES, "") and not options.delimiter:
+def read_file(path: Path, options: dict[str, Any], wanted: set[str]) -> Table:
+    if suffix(path) not in (*SUFFIXES, "") and not options["delimiter"]:
         raise InputError(
             f"Can't tell the format of {path.name}. Save it as one of {', '.join(SUFFIXES)}, or pass delimiter= if it "
             "is delimited text."
@@ -81,23 +68,24 @@ def read_file(path: Path, options: FileOptions, wanted: set[str]) -> Table:
         ) from error
 
 
-def _read(path: Path, options: FileOptions, wanted: set[str]) -> Table:
+def _read(path: Path, options: dict[str, Any], wanted: set[str]) -> Table:
     raw, name, kind = decoding.read_bytes(path), path.name, suffix(path)
+    delimiter, header = options["delimiter"], options["header"]
     if kind in (".xlsx", ".xlsm") or raw.startswith(b"PK\3\4"):
-        return delimited.read_workbook(raw, name, wanted, options.header, options.sheet)
+        return delimited.read_workbook(raw, name, wanted, header, options["sheet"])
     if kind == ".parquet":
         return _parquet(raw, name)
     notes: list[str] = []
-    raw = decoding.decode(raw, name, options.encoding, notes)
-    detect = not options.delimiter and options.header is None  # a .txt file may be CoNLL, a table or one text a line
+    raw = decoding.decode(raw, name, options["encoding"], notes)
+    detect = not delimiter and header is None  # a .txt file may be CoNLL, a table or one text a line
     if kind in _JSON:
         table = _json(raw, name)
     elif kind in _CONLL or (kind != ".csv" and detect and _is_conll(raw)):
         table = _conll(raw, name)
     else:
-        is_table = delimited.has_header(raw, wanted) if detect else options.delimiter or options.header
+        is_table = delimited.has_header(raw, wanted) if detect else delimiter or header
         if kind in (".csv", ".tsv") or is_table:
-            table = delimited.read_delimited(raw, name, wanted, options.delimiter, options.header, options.quoting)
+            table = delimited.read_delimited(raw, name, wanted, delimiter, header, options["quoting"])
         else:
             table = _text_lines(raw, name)
         notes += checks.mixed_line_ends(table, raw)
@@ -166,7 +154,7 @@ def _json_records(content: dict[str, Any], name: str) -> list[Any]:
     values, data = list(content.values()), content.get("data")
     lists = [key for key, value in content.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if "data" in lists and "paragraphs" in content["data"][0]:
-        return squad.parse(content, name)
+        return squad_rows(content, name)
     if isinstance(data, list) and "columns" in content and "data" not in lists:
         return [dict(zip(content["columns"], row, strict=True)) for row in data]
     if suffix(Path(name)) != ".json":

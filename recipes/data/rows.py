@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import json
 import uuid
-from contextlib import suppress
 from typing import Any
 
 import datasets
@@ -14,17 +12,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recipes.data import checks, columns, limits
-from recipes.data.labels import as_lists, read_labels, refuse_spans
+from recipes.data.builtin import NAMES
+from recipes.data.labels import as_lists, read_answers, read_binary_columns, read_labels, refuse_spans
 from recipes.data.table import Table, counted, is_list, is_text
 from recipes.errors import InputError
 
 _MARK = "recipes: "  # starts our lines in a Dataset's description, which select, shuffle and concatenation keep
 
 
-def recorded(info: datasets.DatasetInfo, kind: str) -> list[str]:
-    """The "name" or each "note" that ``to_dataset`` recorded."""
+def data_name(rows: datasets.Dataset) -> str:
+    """The name that these rows were loaded under. It survives ``select`` and ``shuffle``."""
+    public = rows.info.dataset_name if rows.info.dataset_name in NAMES else "your data"
+    return next(iter(_recorded(rows, "name")), public)
+
+
+def data_notes(rows: datasets.Dataset) -> tuple[str, ...]:
+    """Sentences for the report on what was skipped, dropped or guessed in loading. They survive as the name does."""
+    return tuple(_recorded(rows, "note"))
+
+
+def _recorded(rows: datasets.Dataset, kind: str) -> list[str]:
     start = f"{_MARK}{kind} "
-    lines = dict.fromkeys((info.description or "").split("\n"))
+    lines = dict.fromkeys((rows.info.description or "").split("\n"))
     return [json.loads(line.removeprefix(start)) for line in lines if line.startswith(start)]
 
 
@@ -45,7 +54,7 @@ def to_dataset(
         raise InputError(f"Nothing to load: {table.source} has no rows. Pass data with at least one in each split.")
     unlabelled = asked.get("label") is False
     asked = {ours: column for ours, column in asked.items() if column not in (None, "") and column is not False}
-    several = isinstance(asked.get("label"), list | tuple)
+    several = isinstance(asked.get("label"), list)
     binary = [columns.find(table, "label", column) for column in asked.pop("label")] if several else []
     chosen = columns.choose(table, asked, in_memory=given is not None, taken=binary, unlabelled=unlabelled)
     cells = {ours: _texts(table, i, ours) for ours, i in chosen.items() if ours != "label"}
@@ -55,9 +64,9 @@ def to_dataset(
     known = table.features or (datasets.Features.from_arrow_schema(table.schema) if table.schema else {})
     features = {}
     if binary:
-        cells["label"] = _multi_labels(table, binary, decimal)
+        cells["label"] = read_binary_columns(table, binary, decimal)
         features["label"] = datasets.List(datasets.ClassLabel(names=[table.names[i] for i in binary]))
-    elif (answers := _answers(table, chosen, cells)) is not None:
+    elif "label" in chosen and (answers := read_answers(table, chosen["label"], cells.get("text_pair"))) is not None:
         cells["label"] = answers
     elif "label" in chosen:
         labels, feature = read_labels(table, chosen["label"], decimal), known.get(table.names[chosen["label"]])
@@ -125,50 +134,6 @@ def _texts(table: Table, column: int, ours: str) -> pa.ChunkedArray:
     if not is_text(cells.type) and not (ours == "text" and is_list(cells.type) and is_text(cells.type.value_type)):
         raise InputError(f"The column {table.names[column]!r} holds {cells.type}, not text. Name another with {ours}=.")
     return cells
-
-
-def _answers(table: Table, chosen: dict[str, int], cells: dict[str, pa.ChunkedArray]) -> pa.ChunkedArray | None:
-    """Labels that are texts found in the contexts, as in a spreadsheet of questions, in the form of SQuAD's answers."""
-    if (
-        not {"label", "text_pair"} <= chosen.keys()
-        or columns.normalized(table.names[chosen["label"]]) not in columns.ANSWERS
-    ):
-        return None
-    found = []
-    for cell in table.cells(chosen["label"]).to_pylist():
-        if isinstance(cell, str) and cell.startswith(("[", "{")):  # as pandas writes a list or a record
-            with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
-                written = ast.literal_eval(cell)
-                cell = written["text"] if isinstance(written, dict) else written
-        texts = cell if isinstance(cell, list) else [cell]
-        if any(isinstance(text, dict) for text in texts):
-            return None
-        found.append([str(text).strip() for text in texts if text is not None and str(text).strip()])
-    starts = [
-        [(context or "").find(text) for text in texts]
-        for texts, context in zip(found, cells["text_pair"].to_pylist(), strict=True)
-    ]
-    if sum(max(row, default=-1) >= 0 for row in starts) < 0.8 * max(1, sum(map(bool, found))):
-        return None  # classes, such as yes and no
-    records = [
-        {"text": texts, "answer_start": row} if texts else None for texts, row in zip(found, starts, strict=True)
-    ]
-    return pa.chunked_array([pa.array(records)])
-
-
-def _multi_labels(table: Table, binary: list[int], decimal: str | None) -> pa.ChunkedArray:
-    """For each row, which of these 0/1 columns hold a 1. A row with an empty cell in any has no label."""
-    if len({table.names[i] for i in binary}) < len(binary):
-        raise InputError("label= lists a column twice. Give one column for each class.")
-    marks = [read_labels(table, i, decimal).to_pylist() for i in binary]
-    for i, values in zip(binary, marks, strict=True):
-        if odd := [row for row, value in enumerate(values) if value not in (0, 1, "0", "1", None)]:
-            raise InputError(
-                f"{table.where(odd[0])} has {values[odd[0]]!r} in {table.names[i]!r}. "
-                "Columns that label= lists must hold 0 or 1."
-            )
-    rows = [None if None in row else [i for i, on in enumerate(row) if int(on)] for row in zip(*marks, strict=True)]
-    return pa.chunked_array([pa.array(rows, pa.list_(pa.int64()))])
 
 
 def _check_tags(table: Table, cells: dict[str, pa.ChunkedArray], keep: np.ndarray) -> None:

@@ -19,12 +19,7 @@ import pyarrow as pa
 from recipes.data import limits
 from recipes.errors import InputError, first_line
 
-_ARROW_ERRORS = (
-    pa.ArrowException,
-    TypeError,
-    ValueError,
-    OverflowError,
-)  # what Arrow raises for values that it can't hold
+_ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)  # for values that Arrow can't hold
 
 
 @dataclass

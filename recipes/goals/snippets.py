@@ -13,7 +13,7 @@ from typing import Any
 
 from recipes.measure.predictor import _ATTENTION_CELLS, BULK_BATCH
 from recipes.tasks import ClassTask, Embedding, MultiLabel, QuestionAnswering, Regression, Reranking, Task, offsets
-from recipes.tasks.cross_encoder import CrossEncoding
+from recipes.tasks.regression import CrossEncoding
 from recipes.tasks.token_classification import WORD, TokenClassification
 
 # Checking the inputs, and batching them.

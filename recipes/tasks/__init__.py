@@ -1,8 +1,7 @@
 """One file a task: how to encode rows, decode outputs and score them. A task knows nothing of back ends."""
 
 from recipes.tasks.base import Metric, Task
-from recipes.tasks.classes import ClassTask
-from recipes.tasks.classification import Classification
+from recipes.tasks.classification import Classification, ClassTask
 from recipes.tasks.detection import TASKS, check_task_name, find_task, trainable_task
 from recipes.tasks.embedding import Embedding
 from recipes.tasks.multi_label import MultiLabel

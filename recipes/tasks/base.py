@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,26 +13,14 @@ import datasets
 import numpy as np
 
 from recipes.data import sample_rows
-from recipes.errors import InputError, first_line, unknown
+from recipes.errors import InputError, first_line
 from recipes.models.tokenization import token_limit
-from recipes.tasks.metrics import metric_value
+from recipes.tasks.metrics import checked_metrics, metric_scorer, metric_value, standard_name
 
 Metric: TypeAlias = str | Callable[[Any, Any], float]  # a name, or a function of (references, predictions)
 Change: TypeAlias = tuple[int, str, str]  # a row, and its prediction before and after
 
 NEAR_CHANCE = 0.1  # for an F1 or a correlation
-_SPELLINGS = {
-    "macro_f1": "f1_macro",
-    "micro_f1": "f1_micro",
-    "weighted_f1": "f1_weighted",
-    "entity_f1": "f1",
-    "spearman": "spearmanr",
-    "pearsonr": "pearson",
-    "mcc": "matthews_correlation",
-    "em": "exact_match",
-    "ndcg": "ndcg@10",
-    "mrr": "mrr@10",
-}
 
 
 @dataclass(frozen=True)
@@ -46,6 +33,7 @@ class Task(ABC):
 
     name: ClassVar[str] = ""  # as ``task=`` takes it
     kind: ClassVar[str] = "a model"  # what messages call a model of this task
+    known_metrics: ClassVar[tuple[str, ...]] = ()  # those that ``metric=`` may name
     logits: ClassVar[tuple[str, ...]] = ("logits",)  # the outputs of the model that the task reads
     usual_length: ClassVar[int | None] = None  # tokens in one input, if that is less than the model's limit
     by_query: ClassVar[bool] = False  # whether rows with the same text belong together
@@ -124,7 +112,7 @@ class Task(ABC):
         """How alike two models' predictions are; 1 is the same."""
 
     def metric_choices(self) -> Collection[str]:
-        return self.metrics
+        return self.known_metrics or self.metrics
 
     def guarding(self, metric: Metric | None) -> Self:
         """The same task, with this as its main metric."""
@@ -134,8 +122,7 @@ class Task(ABC):
             name = getattr(metric, "__name__", "")
             name = name if name.isidentifier() and name not in self.metric_choices() else "your_metric"
             return replace(self, metrics=(name, *self.metrics), own_metric=metric)
-        name = re.sub(r"[\s-]+", "_", str(metric).strip().lower())
-        (name,) = checked_metrics([_SPELLINGS.get(name, name)], self.metric_choices())
+        (name,) = checked_metrics([standard_name(metric)], self.metric_choices())
         return replace(self, metrics=tuple(dict.fromkeys((name, *self.metrics))))
 
     def score(self, outputs: np.ndarray, labels: Any) -> dict[str, float]:
@@ -148,12 +135,13 @@ class Task(ABC):
         """A function from row numbers to the main metric on those rows, or NaN. It is quick enough for a bootstrap."""
         if self.own_metric is None:
             return self._scorer(outputs, labels)
-        return Task._scorer(self, outputs, labels)  # the tasks' shortcuts are only for their own metrics
+        references, predictions = self.compared(outputs, labels)
+        return lambda rows: self.main_metric(references[rows], predictions[rows])
 
     def main_metric(self, references: np.ndarray, predictions: np.ndarray) -> float:
         """The user's metric, or one from ``metrics.py``, of what ``compared`` gives. NaN if the user's fails."""
         if self.own_metric is None:
-            return metric_value(self.metrics[0], predictions, np.asarray(references))
+            return metric_value(self.metrics[0], np.asarray(references), predictions)
         try:
             return self._own_score(references, predictions)
         except InputError:  # a resample may lack the class that it is about
@@ -192,9 +180,8 @@ class Task(ABC):
     # Helpers, which a task may override
 
     def _scorer(self, outputs: np.ndarray, labels: Any) -> Callable[[np.ndarray], float]:
-        """A task with metrics of its own overrides this, and does the work for each row once and not once a call."""
-        references, predictions = self.compared(outputs, labels)
-        return lambda rows: self.main_metric(references[rows], predictions[rows])
+        """``scorer`` for a named metric. A task overrides this if its metrics are not in ``metrics.py``."""
+        return metric_scorer(self.metrics[0], *self.compared(outputs, labels))
 
     def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: Any) -> dict[str, float]:
         """Named metrics on all the rows."""
@@ -220,10 +207,3 @@ class Task(ABC):
 
     def _prediction_texts(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
         return list(map(str, self.decode(outputs)))
-
-
-def checked_metrics(names: Sequence[str], choices: Collection[str]) -> tuple[str, ...]:
-    for name in names:
-        if name not in choices:
-            raise unknown("metric", name, choices)
-    return tuple(names)

@@ -2,25 +2,107 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import datasets
 import numpy as np
+from scipy.sparse import csr_array, eye, hstack
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 from scipy.special import softmax
 
 from recipes.errors import InputError
-from recipes.tasks.base import checked_metrics
-from recipes.tasks.classes import ClassTask
-from recipes.tasks.metrics import CLASSIFICATION
-from recipes.tasks.names import RETRAIN, match, model_classes, numbered, numbers_in, plain, positions
+from recipes.tasks.base import Task
+from recipes.tasks.metrics import CLASSIFICATION, checked_metrics
+from recipes.tasks.names import RETRAIN, match, model_classes, numbered, numbers_in, pairing, plain, positions
+
+
+@dataclass(frozen=True)
+class ClassTask(Task):
+    """What the tasks with one logit for each class share."""
+
+    discrete = True
+
+    classes: tuple[str, ...]  # in the data's order, in which predictions and labels are numbered
+    columns: tuple[int, ...]  # for each of those, its column in the model's logits
+    threshold: float | None = field(default=None, kw_only=True)  # the probability from which the user acts on a class
+
+    @abstractmethod
+    def probabilities(self, outputs: np.ndarray) -> np.ndarray:
+        """(rows, classes), in the data's order."""
+
+    @abstractmethod
+    def marks(self, labels: np.ndarray) -> np.ndarray:
+        """Labels or predictions as an indicator matrix: (rows, classes) of true and false."""
+
+    def aligned(self, outputs: np.ndarray, source: Task) -> np.ndarray:
+        outputs = super().aligned(outputs, source)
+        assert isinstance(source, ClassTask)
+        if outputs.shape[1] != len(self.classes):
+            raise InputError(f"The model gives {outputs.shape[1]} logits for {len(self.classes)} classes. {RETRAIN}")
+        if numbered(self.classes) != numbered(source.classes):
+            return outputs  # with names on one side only, positions are all that there is to go by
+        order = pairing(self.classes, source.classes)
+        return outputs[:, np.take(source.columns, order)][:, np.argsort(self.columns)]
+
+    def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        return float((self.marks(self.decode(outputs)) == self.marks(self.decode(original))).all(axis=1).mean())
+
+    def by_class(self, outputs: np.ndarray, reference: Any) -> dict[str, tuple[float, int]]:
+        right, found = self.marks(reference), self.marks(self.decode(outputs))
+        f1 = 2 * (right & found).sum(axis=0) / np.maximum(1, right.sum(axis=0) + found.sum(axis=0))
+        scores: dict[str, tuple[float, int]] = {}
+        for name, column, score, count in zip(self.classes, self.columns, f1, right.sum(axis=0), strict=True):
+            scores[f"{name} ({column})" if name in scores else name] = float(score), int(count)  # names may repeat
+        return scores
+
+    def at_threshold(self, outputs: np.ndarray, reference: np.ndarray) -> dict[str, float | None]:
+        """The share of rows with a prediction that reaches the threshold, and the share of those that are right."""
+        sure = self.marks(self.decode(outputs)) & (self.probabilities(outputs) >= self.threshold)
+        precision = float(self.marks(reference)[sure].mean()) if sure.any() else None
+        return {"coverage": float(sure.any(axis=1).mean()), "precision": precision}
+
+    def doubt(self, rows: datasets.Dataset, outputs: np.ndarray, name: str) -> str | None:
+        """A warning if the model scores near chance, or far better with its classes in another order.
+
+        The best order is a maximum-weight matching on the confusion matrix, which is sparse since it may be huge.
+        """
+        right, found = self.marks(self.labels(rows)), self.marks(self.decode(outputs))
+        count = len(self.classes)
+        confusion = csr_array(found[:, np.argsort(self.columns)].T, dtype=float) @ csr_array(right, dtype=float)
+        given = csr_array((np.full(count, 1 / (2 * count)), (self.columns, range(count))))  # ties keep their order
+        columns, best = _best_matching(confusion + given)  # (the model's columns, classes)
+        total = max(1, right.sum() + found.sum()) / 2
+        now, then = (right & found).sum() / total, confusion[columns, best].sum() / total
+        note = self._near_chance(right, found, name)
+        if then < max(0.5, now + 0.15) or right.sum() < 3 * right.any(axis=0).sum():  # a few rows fit any order
+            return note and f"{note} Check that it is trained for this data, and the order of its classes: label_names."
+        names = [self._name_in_data(rows, i) for i in best]
+        return (
+            f"{note or f'{name} is often wrong.'} Its classes seem to be in another order: with label_names={names} "
+            f"it would get {then:.0%} right, and not {now:.0%}."
+        )
+
+    def _near_chance(self, right: np.ndarray, found: np.ndarray, name: str) -> str | None:
+        hits, by_chance = (right & found).sum(), right.mean(axis=0) @ found.sum(axis=0)
+        most = (right.sum() + found.sum()) / 2
+        near = by_chance < most and hits - by_chance < 0.1 * (most - by_chance)
+        return f"{name} scores near chance." if near else None
+
+    def _name_in_data(self, rows: datasets.Dataset, index: int) -> str:
+        """What the data calls a class."""
+        return self.classes[index]
+
+    def _prediction_texts(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
+        return [", ".join(np.compress(row, self.classes)) or "none" for row in self.marks(self.decode(outputs))]
 
 
 @dataclass(frozen=True)
 class Classification(ClassTask):
-    name: ClassVar[str] = "classification"
-    kind: ClassVar[str] = "a classifier"
+    name = "classification"
+    kind = "a classifier"
 
     numbers: tuple[int, ...] = ()  # each class's whole-number label, if that is in its name and is not its place
     merged: tuple[int, ...] = ()  # if labels are names and the model repeats one, the first class with each one's name
@@ -64,7 +146,7 @@ class Classification(ClassTask):
     def labels(self, rows: datasets.Dataset) -> np.ndarray | None:
         if "label" not in rows.features:
             return None
-        values = rows.select_columns("label")[:]["label"]
+        values = rows["label"][:]
         if isinstance(values[0], str):
             names = list(dict.fromkeys(values))
             places = dict(zip(names, positions(names, self.classes), strict=True))
@@ -108,4 +190,15 @@ def _named_numbers(rows: datasets.Dataset, classes: list[str]) -> tuple[int, ...
     numbers, label = numbers_in(classes), rows.features.get("label")
     if not numbers or label is None or isinstance(label, datasets.ClassLabel):
         return ()
-    return tuple(numbers) if set(rows.select_columns("label")[:]["label"]) <= set(numbers) else ()
+    return tuple(numbers) if set(rows["label"][:]) <= set(numbers) else ()
+
+
+def _best_matching(gains: csr_array) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a sparse square matrix, and a column for each, with the largest sum."""
+    count = gains.shape[0]
+    gains.data += 1
+    graph = csr_array(hstack([gains, eye(count)]))  # each row may take a spare column, which gains nothing
+    graph.indices, graph.indptr = graph.indices.astype(np.int32), graph.indptr.astype(np.int32)
+    rows, best = min_weight_full_bipartite_matching(graph, maximize=True)
+    best[best >= count] = np.setdiff1d(np.arange(count), best)
+    return rows, best

@@ -8,17 +8,15 @@ from typing import Any
 import datasets
 
 from recipes.data import data_name
-from recipes.data.glue import GLUE
-from recipes.data.squad import has_answers
+from recipes.data.builtin import GLUE
 from recipes.errors import InputError
 from recipes.models import Checkpoint, Embedder, heads
 from recipes.tasks.base import Task
 from recipes.tasks.classification import Classification
-from recipes.tasks.cross_encoder import require_plain_classes
 from recipes.tasks.embedding import Embedding
 from recipes.tasks.multi_label import MultiLabel
-from recipes.tasks.question_answering import QuestionAnswering
-from recipes.tasks.regression import Regression
+from recipes.tasks.question_answering import QuestionAnswering, has_answers
+from recipes.tasks.regression import CrossEncoding, Regression
 from recipes.tasks.reranking import Reranking, are_candidates
 from recipes.tasks.token_classification import TokenClassification
 
@@ -64,7 +62,7 @@ def find_task(
             * (config.num_labels == 1)
         )
     if name != "regression":
-        require_plain_classes(config, name == "multi-label")
+        _require_plain_classes(config, name == "multi-label")
     if name == "multi-label":
         return MultiLabel.of(config, rows, chosen, label_names)
     chosen = chosen or (GLUE[data_name(rows)].metrics if data_name(rows) in GLUE else ())
@@ -104,11 +102,8 @@ def _detected(config: Any, head: str, rows: datasets.Dataset | None) -> str:
     if head == heads.SEQUENCE and problem == heads.MULTI_LABEL:
         return "multi-label"
     one_number = head == heads.SEQUENCE and problem == "regression" and config.num_labels == 1
-    if (
-        head in (heads.SEQUENCE, heads.TOKEN)
-        and not one_number
-        and problem not in heads.PROBLEM_TYPES["classification"]
-    ):
+    picks_one = problem in heads.PROBLEM_TYPES["classification"]
+    if head in (heads.SEQUENCE, heads.TOKEN) and not one_number and not picks_one:
         task = "classification" if head == heads.SEQUENCE else head
         raise InputError(
             f"The model has problem_type={problem!r} and {config.num_labels} outputs for each "
@@ -122,3 +117,20 @@ def _detected(config: Any, head: str, rows: datasets.Dataset | None) -> str:
         return "reranking" if ranks else "regression"
     lists = rows is not None and hasattr(rows.features.get("label"), "feature") and not has_answers(rows)
     return "multi-label" if lists and problem is None else "classification"
+
+
+def _require_plain_classes(config: Any, multi_label: bool) -> None:
+    """A classifier's texts get no prompt, and its probabilities are a softmax, or a sigmoid for each class."""
+    saved = CrossEncoding(**heads.cross_encoder(config) or {})
+    if saved.prompt:
+        raise InputError(
+            f"The cross-encoder has classes and the default prompt {saved.prompt!r}, which a classifier is not given. "
+            "Save it with default_prompt_name=None, and put the prompt before each first text."
+        )
+    if saved.activation not in ("Identity", "Sigmoid" if multi_label else "Softmax"):
+        raise InputError(
+            f"The cross-encoder has classes and the activation {saved.activation}, which this task does not apply. "
+            "Save it with activation_fn=torch.nn.Identity(), and apply yours to the logits."
+            + " If a text may have several classes, pass task='multi-label'."
+            * (saved.activation == "Sigmoid")
+        )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import datasets
 import numpy as np
@@ -18,11 +18,12 @@ from sklearn.metrics import pairwise
 from sklearn.preprocessing import normalize
 
 from recipes.data import sample_queries
-from recipes.data.squad import has_answers
 from recipes.errors import InputError
 from recipes.models.embedder import OUTPUT, EmbedderSettings
-from recipes.tasks.base import Change, Task, checked_metrics
-from recipes.tasks.ranking import RANKING, RankingTask, as_gains, mean, pair_gains, ranked_gains, require_relevant, top
+from recipes.tasks.base import Change, Task
+from recipes.tasks.metrics import RANKING, as_gains, checked_metrics, mean, ranked_gains, top
+from recipes.tasks.question_answering import has_answers
+from recipes.tasks.reranking import pair_gains, require_relevant
 
 MOST_ROWS = 20_000  # every query meets every document, so the work grows with the square
 _CHUNK = 512
@@ -43,12 +44,13 @@ class Qrels:
 
 
 @dataclass(frozen=True)
-class Embedding(RankingTask):
+class Embedding(Task):
     """Outputs are a structured array: a row's ``query`` and ``document`` vector, and an id for each distinct one."""
 
-    name: ClassVar[str] = "embedding"
-    kind: ClassVar[str] = "an embedder"
-    logits: ClassVar[tuple[str, ...]] = (OUTPUT,)
+    name = "embedding"
+    kind = "an embedder"
+    logits = (OUTPUT,)
+    by_query = True
 
     settings: EmbedderSettings = field(default_factory=EmbedderSettings)
     pairs: bool = False
@@ -56,15 +58,15 @@ class Embedding(RankingTask):
     @classmethod
     def of(cls, config: Any, rows: datasets.Dataset, metrics: tuple[str, ...]) -> Embedding:
         pairs, label = "text_pair" in rows.features, rows.features.get("label")
-        gains = {False: "A text is relevant if it has the query's label", True: "A pair's label is its gain"}[pairs]
         if label is None or has_answers(rows):
             gains = "The original's scores are the gains" if label is None else "A question's own paragraph is relevant"
+        else:
+            gains = "A pair's label is its gain" if pairs else "A text is relevant if it has the query's label"
         corpus = "second texts" if pairs else "other texts"
         note = f"Each model's queries search the original's vectors of the {corpus}. {gains}."
         limit = f"Unless eval_rows asks for more, at most {MOST_ROWS:,} of the {len(rows):,} rows are measured."
-        task = cls(
-            ("ndcg@10",), (note, limit) if len(rows) > MOST_ROWS else (note,), EmbedderSettings.of(config), pairs
-        )
+        notes = (note, limit) if len(rows) > MOST_ROWS else (note,)
+        task = cls(("ndcg@10",), notes, EmbedderSettings.of(config), pairs)
         if task.settings.similarity not in _SIMILARITIES:
             raise InputError(f"The model's similarity is {task.settings.similarity}. Use one of {list(_SIMILARITIES)}.")
         labels = task.labels(rows)
@@ -106,7 +108,7 @@ class Embedding(RankingTask):
     def labels(self, rows: datasets.Dataset) -> np.ndarray | None:
         if self.pairs or "label" not in rows.features:
             return pair_gains(rows)
-        return pd.factorize(pd.Series(rows.select_columns("label")[:]["label"]).astype(str))[0]
+        return pd.factorize(pd.Series(rows["label"][:]).astype(str))[0]
 
     def reference(self, labels: Any, original: np.ndarray) -> Qrels:
         return Qrels(original, labels)
@@ -135,18 +137,13 @@ class Embedding(RankingTask):
         after, before = (np.concatenate([each["query"], each["document"]]) for each in (outputs, original))
         if self.settings.similarity == "cosine":
             after, before = normalize(after), normalize(before)
-        variance = max(
-            float(np.square(before - before.mean(axis=0)).sum()), 1e-4 * float(np.square(before).sum()), 1e-12
-        )
+        variance = max(np.square(before - before.mean(axis=0)).sum(), 1e-4 * np.square(before).sum(), 1e-12)
         moved = np.square(after - before).sum() / variance / 2
         searching = replace(self, metrics=("ndcg@10",)) if self.metrics[0] == "spearmanr" else self
-        return max(RankingTask.distance(searching, outputs, original), float(moved))
+        return max(Task.distance(searching, outputs, original), float(moved))
 
     def doubt(self, rows: datasets.Dataset, outputs: np.ndarray, name: str) -> str | None:
         return super().doubt(rows, outputs, name) if self.pairs else None
-
-    def _scorer(self, outputs: np.ndarray, labels: Qrels) -> Callable[[np.ndarray], float]:
-        return (RankingTask if self.metrics[0] in RANKING else Task)._scorer(self, outputs, labels)
 
     def _broken(self, outputs: np.ndarray) -> bool:
         return not all(np.isfinite(outputs[side]).all() for side in ("query", "document"))
@@ -212,7 +209,7 @@ class Embedding(RankingTask):
 
     def changes(self, rows: datasets.Dataset, outputs: np.ndarray, original: np.ndarray) -> list[Change]:
         """The queries whose best document changed."""
-        texts = np.array(rows[:]["text_pair" if self.pairs else "text"], object)[_firsts(original["document_id"])[0]]
+        texts = np.array(rows["text_pair" if self.pairs else "text"][:], object)[_firsts(original["document_id"])[0]]
         before, after = (texts[self._rankings(each, original)[:, 0]] for each in (original, outputs))
         found = zip(_firsts(original["query_id"])[0].tolist(), before, after, strict=True)
         return [change for change in found if change[1] != change[2]]

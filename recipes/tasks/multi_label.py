@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import datasets
 import numpy as np
 from scipy.special import expit
 
 from recipes.errors import InputError
-from recipes.tasks.base import checked_metrics
-from recipes.tasks.classes import ClassTask
-from recipes.tasks.metrics import MULTI_LABEL
+from recipes.tasks.classification import ClassTask
+from recipes.tasks.metrics import checked_metrics
 from recipes.tasks.names import match, model_classes, numbered, plain, positions
 
 
@@ -21,8 +20,9 @@ from recipes.tasks.names import match, model_classes, numbered, plain, positions
 class MultiLabel(ClassTask):
     """Labels and predictions are (rows, classes) of true and false."""
 
-    name: ClassVar[str] = "multi-label"
-    kind: ClassVar[str] = "a multi-label classifier"
+    name = "multi-label"
+    kind = "a multi-label classifier"
+    known_metrics = ("f1_micro", "f1_macro", "f1_weighted", "accuracy")  # a row is right if all of its classes are
 
     @classmethod
     def of(
@@ -31,13 +31,10 @@ class MultiLabel(ClassTask):
         own = model_classes(config, label_names)
         classes = listed_classes(rows) or ([str(i) for i in range(len(own))] if numbered(own) else own)
         columns, notes = match(classes, own)
-        metrics = checked_metrics(metrics or ("f1_micro", "f1_macro"), MULTI_LABEL)
+        metrics = checked_metrics(metrics or ("f1_micro", "f1_macro"), cls.known_metrics)
         task = cls(metrics, tuple(notes), tuple(classes), tuple(columns))
         task.labels(rows)  # so that a stray label is refused now
         return task
-
-    def metric_choices(self) -> Collection[str]:
-        return MULTI_LABEL
 
     def decode(self, outputs: np.ndarray) -> np.ndarray:
         return self.probabilities(outputs) >= (0.5 if self.threshold is None else self.threshold)
@@ -56,14 +53,13 @@ class MultiLabel(ClassTask):
             return np.array(cells, bool)
         values = dict.fromkeys(value for cell in cells for value in cell)
         names = [value for value in values if isinstance(value, str)]
-        places: dict[Any, int] = dict(zip(names, positions(names, self.classes), strict=True))
-        for value in values:
-            if not isinstance(value, str) and value not in range(count):
-                raise InputError(
-                    f"The data has the label {value!r}, but the model's classes are 0 to {count - 1}. Give each row "
-                    f"its classes' names or numbers, or a list of {count} zeros and ones."
-                )
-            places[value] = places[value] if isinstance(value, str) else int(value)
+        places: dict[Any, int] = {number: number for number in range(count)}
+        places.update(zip(names, positions(names, self.classes), strict=True))
+        if stray := [value for value in values if value not in places]:
+            raise InputError(
+                f"The data has the label {stray[0]!r}, but the model's classes are 0 to {count - 1}. Give each row "
+                f"its classes' names or numbers, or a list of {count} zeros and ones."
+            )
         marks = np.zeros((len(cells), count), bool)
         for row, cell in enumerate(cells):
             marks[row, [places[value] for value in cell]] = True
@@ -93,7 +89,7 @@ def label_lists(rows: datasets.Dataset, classes: Sequence[str] = ()) -> list[lis
             return [int(part) if classes and part.isdecimal() and part not in known else part for part in parts]
         return cell if isinstance(cell, list) else [cell]
 
-    return list(map(listed, rows.select_columns("label")[:]["label"]))
+    return list(map(listed, rows["label"][:]))
 
 
 def are_flags(cells: list[list[Any]]) -> bool:

@@ -10,17 +10,16 @@ from __future__ import annotations
 import re
 import string
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import datasets
 import numpy as np
 
-from recipes.data.squad import answer_texts, has_answers
 from recipes.errors import InputError, require_counts
-from recipes.tasks.base import checked_metrics
-from recipes.tasks.windows import WindowedTask, encode_whole, overlapping
+from recipes.tasks.metrics import checked_metrics
+from recipes.tasks.windows import WindowedTask, encode_windows, window_notes
 
 _USE_QUESTIONS = "Pass 'squad', or rows with the columns question, context and, if you have them, answers."
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -31,13 +30,14 @@ _ARTICLES = re.compile(r"\b(a|an|the)\b")
 class QuestionAnswering(WindowedTask):
     """Outputs are a structured array: each answer's ``text``, which is ``context[start:end]``, and its ``score``."""
 
-    name: ClassVar[str] = "question-answering"
-    kind: ClassVar[str] = "a question-answering model"
-    logits: ClassVar[tuple[str, ...]] = ("start_logits", "end_logits")
-    usual_length: ClassVar[int | None] = 384
-    tuning_rows: ClassVar[int] = 384
-    discrete: ClassVar[bool] = True
-    leeway: ClassVar[float] = 5  # the answers that change are the doubtful ones, and many of those were wrong
+    name = "question-answering"
+    kind = "a question-answering model"
+    known_metrics = ("f1", "exact_match")
+    logits = ("start_logits", "end_logits")
+    usual_length = 384
+    tuning_rows = 384
+    discrete = True
+    leeway = 5  # the answers that change are the doubtful ones, and many of those were wrong
 
     stride: int = 128  # tokens that neighbouring windows share
     question_tokens: int = 64  # a longer question is cut, as is one that would fill over half a window
@@ -54,54 +54,20 @@ class QuestionAnswering(WindowedTask):
             raise InputError("The model answers questions, so it has no classes to name. Leave label_names out.")
         if "text_pair" not in rows.features:
             raise InputError(f"The model answers questions, but the data has no contexts. {_USE_QUESTIONS}")
-        task = cls(checked_metrics(metrics or tuple(METRICS), METRICS), ())
+        task = cls(checked_metrics(metrics or METRICS, METRICS), ())
         task.labels(rows)  # so that other labels are refused now
         return task
 
     def encode(self, rows: Mapping[str, list[Any]], tokenizer: Any, max_length: int, **options: Any) -> Any:
-        """Lists with an entry for each window: the model's inputs, padded at the end if at all, and these.
-
-        ``row`` is the window's row. ``context_start`` is the position of its first token of context, and ``offsets``
-        has the characters of that token and of the context's later ones. ``question_cut`` says if the question was.
-        """
-        padding = options.pop("padding", False)
+        """The windows of ``encode_windows``. ``context_start`` is the position of each one's first token of context."""
         questions = [question.strip() for question in rows["text"]]  # some tokenizers make a token of each space
-        # The tokenizer's own windows can't cut the question too, and fail if it leaves less room than the stride.
-        whole, offsets, sequences = encode_whole(tokenizer, questions, rows["text_pair"], **options)
-        windows: dict[str, list[Any]] = defaultdict(list)
-        for row, parts in enumerate(sequences):
-            for before, context, after in self._windows(parts, max_length):
-                for name, values in whole.items():
-                    windows[name].append([values[row][i] for i in (*before, *context, *after)])
-                windows["row"].append(row)
-                windows["context_start"].append(len(before))
-                windows["offsets"].append(offsets[row][context.start : context.stop])
-                windows["question_cut"].append(len(before) + len(after) < len(parts) - parts.count(1))
-        return self._padded(dict(windows), tokenizer, padding, max_length)
-
-    def _windows(self, parts: list[int | None], max_length: int) -> Iterator[tuple[list[int], range, range]]:
-        """Positions before, in and after each window's context. ``parts`` is 0 in the question and 1 in the context."""
-        question = [i for i, part in enumerate(parts) if part == 0]
-        room = max_length - parts.count(None)
-        cut = set(question[min(self.question_tokens, room // 2) :])
-        first = parts.index(1) if 1 in parts else len(parts)
-        context = range(first, first + parts.count(1))
-        before = [i for i in range(first) if i not in cut]
-        for window in overlapping(context, room - len(question) + len(cut), self.stride):
-            yield before, window, range(context.stop, len(parts))
+        columns = [questions, rows["text_pair"]]
+        windows = encode_windows(tokenizer, columns, max_length, self.stride, self.question_tokens, **options)
+        windows["context_start"] = [start for start, _ in windows["text_start"]]
+        return windows
 
     def length_notes(self, rows: datasets.Dataset, tokenizer: Any, max_length: int) -> list[str]:
-        """What the report should say about rows that don't fit one window."""
-        split = cut = 0
-        for chunk in rows.iter(1024):
-            windows = self.encode(chunk, tokenizer, max_length)
-            split += int((np.bincount(windows["row"]) > 1).sum())
-            cut += len(np.unique(np.compress(windows["question_cut"], windows["row"])))
-        counts = {
-            f"contexts don't fit in {max_length} tokens, and are read in overlapping windows": split,
-            "questions are too long to leave room for the context, and are cut": cut,
-        }
-        return [f"{count:,} of {len(rows):,} {what}." for what, count in counts.items() if count]
+        return window_notes(self, rows, tokenizer, max_length, "contexts")
 
     def read(self, named: Mapping[str, np.ndarray]) -> np.ndarray:
         """(windows, tokens, 2). Other exporters may name the start and end logits otherwise, but put them first."""
@@ -139,7 +105,7 @@ class QuestionAnswering(WindowedTask):
                 "The model answers questions, but the data's labels are not answers, such as "
                 f"{{'text': ['Paris'], 'answer_start': [17]}}. {_USE_QUESTIONS}"
             )
-        answers = [answer_texts(label) for label in rows.select_columns("label")[:]["label"]]
+        answers = [_answer_texts(label) for label in rows["label"][:]]
         for row, texts in enumerate(answers):
             if not texts or not all(isinstance(text, str) and text for text in texts):
                 raise InputError(
@@ -148,12 +114,6 @@ class QuestionAnswering(WindowedTask):
                 )
         most = max(map(len, answers))
         return np.array([(texts * most)[:most] for texts in answers])
-
-    def metric_choices(self) -> Collection[str]:
-        return METRICS
-
-    def _scores(self, names: Sequence[str], outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        return {name: float(answer_scores(name, self.decode(outputs), labels).mean()) for name in names}
 
     def _scorer(self, outputs: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray], float]:
         scores = answer_scores(self.metrics[0], self.decode(outputs), labels)
@@ -165,6 +125,19 @@ class QuestionAnswering(WindowedTask):
 
     def _broken(self, outputs: np.ndarray) -> bool:
         return not np.isfinite(outputs["score"]).all()
+
+
+def has_answers(rows: datasets.Dataset) -> bool:
+    """Whether the labels are answers, as on the hub (lists in a record) or in the files (a list of records)."""
+    label = rows.features.get("label")
+    record = getattr(label, "feature", label)
+    return isinstance(record, dict) and "text" in record
+
+
+def _answer_texts(answers: Any) -> list[Any]:
+    """The texts in one row's label, in either of those forms."""
+    texts = answers["text"] if isinstance(answers, dict) else [answer and answer["text"] for answer in answers]
+    return texts if isinstance(texts, list) else [texts]
 
 
 def best_span(logits: np.ndarray, longest: int) -> tuple[int, int, float]:

@@ -4,31 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import datasets
 import numpy as np
-import pandas as pd
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 
 from recipes.data import sample_rows
-from recipes.data.squad import has_answers
 from recipes.errors import InputError
-from recipes.tasks.base import checked_metrics
-from recipes.tasks.cross_encoder import CrossEncoding
-from recipes.tasks.ranking import RANKING, TOP, RankingTask, as_gains, pair_gains, ranked_gains, require_relevant, top
+from recipes.tasks.metrics import RANKING, TOP, as_gains, checked_metrics, ranked_gains, top
+from recipes.tasks.names import plain
+from recipes.tasks.question_answering import has_answers
+from recipes.tasks.regression import CrossEncoding
 from recipes.tasks.windows import WindowedTask
 
 _MOST_PASSAGES = 5000  # the size of the pool that hard negatives are drawn from
+_RELEVANT = ("1", "true", "yes", "positive", "relevant", "similar", "equivalent", "duplicate", "entailment", "match")
+_OTHERS = ("0", "false", "no", "negative", "irrelevant", "dissimilar", "neutral", "contradiction")
 
 
 @dataclass(frozen=True)
-class Reranking(WindowedTask, RankingTask):
+class Reranking(WindowedTask):
     """``sample`` makes one row of each query. Outputs are (queries, candidates) logits, padded with -inf."""
 
-    name: ClassVar[str] = "reranking"
-    kind: ClassVar[str] = "a reranker"
-    tuning_rows: ClassVar[int] = 96  # of about ten pairs each
+    name = "reranking"
+    kind = "a reranker"
+    known_metrics = tuple(RANKING)
+    by_query = True
+    tuning_rows = 96  # of about ten pairs each
 
     cross: CrossEncoding = field(default_factory=CrossEncoding)
     adds_candidates: bool = False
@@ -45,7 +48,7 @@ class Reranking(WindowedTask, RankingTask):
             adds = not _repeats_queries(rows) or (gains is not None and gains.min() == gains.max())
         if adds:
             notes.append(f"Queries had no wrong passages, so the {TOP - 1} most like each by TF-IDF were added.")
-        return cls(checked_metrics(metrics or tuple(RANKING), RANKING), tuple(notes), CrossEncoding.of(config), adds)
+        return cls(checked_metrics(metrics or RANKING, RANKING), tuple(notes), CrossEncoding.of(config), adds)
 
     def sample(self, rows: datasets.Dataset, count: int | None = None, seed: int = 0) -> datasets.Dataset:
         if _grouped(rows):
@@ -90,7 +93,7 @@ class Reranking(WindowedTask, RankingTask):
     def labels(self, rows: datasets.Dataset) -> np.ndarray | None:
         if not _grouped(rows):
             raise InputError("A reranker is scored on one row for each query. Make those with task.sample(rows).")
-        return _padded(rows.select_columns("label")[:]["label"], 0) if "label" in rows.features else None
+        return _padded(rows["label"][:], 0) if "label" in rows.features else None
 
     def reference(self, labels: Any, original: np.ndarray) -> np.ndarray:
         if labels is not None:
@@ -126,7 +129,36 @@ class Reranking(WindowedTask, RankingTask):
         return bool(np.isnan(outputs).any() or np.isposinf(outputs).any())
 
     def _prediction_texts(self, rows: datasets.Dataset, outputs: np.ndarray) -> list[str]:
-        return [passages[best] for passages, best in zip(rows[:]["text_pair"], outputs.argmax(axis=1), strict=True)]
+        return [passages[best] for passages, best in zip(rows["text_pair"][:], outputs.argmax(axis=1), strict=True)]
+
+
+def pair_gains(rows: datasets.Dataset) -> np.ndarray | None:
+    """How relevant each row's second text is to its first, or None if the rows don't say."""
+    label = rows.features.get("label")
+    if label is None or has_answers(rows):
+        return None if label is None else np.ones(len(rows))
+    values = rows["label"][:]
+    if isinstance(label, datasets.ClassLabel):
+        values = label.int2str(values)
+    if not isinstance(values[0], str | int | float):
+        raise InputError("The labels are lists. Give each row one pair of texts, and a number for its relevance.")
+    if isinstance(values[0], str):
+        gains = {value: _gain(value) for value in set(values)}
+        values = [gains[value] for value in values]
+    return np.maximum(np.array(values, float), 0)
+
+
+def require_relevant(gains: np.ndarray | None) -> None:
+    if gains is not None and not gains.any():
+        raise InputError("No text is relevant to another by these labels. Correct them, or pass label=False.")
+
+
+def _gain(label: str) -> float:
+    if (name := plain(label)).isdecimal():
+        return float(name)
+    if name not in (*_RELEVANT, *_OTHERS) and not name.startswith(("not_", "non_")):
+        raise InputError(f"Can't tell how relevant the label {label!r} is. Use numbers, with 0 for not at all.")
+    return float(name in _RELEVANT)
 
 
 def are_candidates(rows: datasets.Dataset) -> bool:
@@ -135,7 +167,7 @@ def are_candidates(rows: datasets.Dataset) -> bool:
 
 
 def _repeats_queries(rows: datasets.Dataset) -> bool:
-    return 1.5 * pd.Series(rows.select_columns("text")[:]["text"]).nunique() <= len(rows)
+    return 1.5 * len(set(rows["text"][:])) <= len(rows)
 
 
 def _grouped(rows: datasets.Dataset) -> bool:

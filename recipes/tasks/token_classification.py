@@ -2,25 +2,26 @@
 
 ``text`` is a list of words, or a plain text, which is cut at spaces and punctuation. No text is cut short: a long one
 is read in overlapping windows, and each piece takes its tag from the window in which it is furthest from an edge.
+Entities are counted as in the CoNLL shared task (Tjong Kim Sang and De Meulder, 2003).
 """
 
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import datasets
 import numpy as np
 
 from recipes.errors import InputError
-from recipes.tasks.base import Change, checked_metrics
-from recipes.tasks.entities import OUTSIDE, find_entities, same_type, split_tag, standard_tags
+from recipes.tasks.base import Change
+from recipes.tasks.metrics import checked_metrics
 from recipes.tasks.multi_label import listed_classes
-from recipes.tasks.names import RETRAIN, model_classes, numbered
-from recipes.tasks.windows import WindowedTask, encode_whole, overlapping
+from recipes.tasks.names import RETRAIN, model_classes, numbered, plain
+from recipes.tasks.windows import WindowedTask, encode_windows, window_notes
 
 # A run of letters or digits; or one punctuation mark, or one character of a script that has no spaces.
 WORD = r"[^\s!-/:-@\[-\x60{-~\xa1\xab\xbb\xbf\u2010-\u205e\u3000-\u9fff\uff01-\uff0f]+|\S"
@@ -28,6 +29,13 @@ _METRICS: dict[str, Callable[[int, int, int], float]] = {  # of the entities tha
     "f1": lambda right, found, labelled: 2 * right / (found + labelled) if found + labelled else 1.0,
     "precision": lambda right, found, labelled: right / found if found else float(not labelled),
     "recall": lambda right, found, labelled: right / labelled if labelled else 1.0,
+}
+OUTSIDE = "O"
+_SYNONYMS = {  # the names that data sets use for the same kind of entity
+    "per": ("person", "people"),
+    "loc": ("location", "place"),
+    "org": ("organization", "organisation", "corporation", "company", "group"),
+    "misc": ("miscellaneous",),
 }
 _GAP = "\t"  # between a row's tags
 _NOT_FINITE = "<not finite>"  # the type of the words in a window with such logits, which argmax would hide
@@ -37,10 +45,11 @@ _NOT_FINITE = "<not finite>"  # the type of the words in a window with such logi
 class TokenClassification(WindowedTask):
     """Outputs and labels are one string for each row: its words' tags, such as B-PER, with a tab between them."""
 
-    name: ClassVar[str] = "token-classification"
-    kind: ClassVar[str] = "a token classifier"
-    discrete: ClassVar[bool] = True
-    leeway: ClassVar[float] = 5  # the entities that change are the doubtful ones, and many of those were wrong
+    name = "token-classification"
+    kind = "a token classifier"
+    known_metrics = tuple(_METRICS)
+    discrete = True
+    leeway = 5  # the entities that change are the doubtful ones, and many of those were wrong
 
     tags: tuple[str, ...]  # for each column of the logits
     scored: tuple[str, ...] | None = None  # the entity types that count, if not all
@@ -57,7 +66,8 @@ class TokenClassification(WindowedTask):
             own, notes = listed, [f"The model's tags have no names, so they were taken to be {', '.join(listed)}."]
         elif numbered(own):
             notes = ["The model's tags have no names, so each word counts as an entity. Name them with label_names."]
-        task = cls(checked_metrics(metrics or tuple(_METRICS), _METRICS), (), tuple(map(standard_tags(own).get, own)))  # type: ignore[arg-type]
+        tags = standard_tags(own)
+        task = cls(checked_metrics(metrics or _METRICS, _METRICS), (), tuple(tags[name] for name in own))
         if "label" not in rows.features:
             return replace(task, notes=tuple(notes))
         theirs = _types(standard_tags({tag for row in task._tags_in_data(rows) for tag in row}).values())
@@ -73,37 +83,11 @@ class TokenClassification(WindowedTask):
             notes.append(f"Scored on the entity types that both have: {both}. Left out: {', '.join(left) or 'none'}.")
         return replace(task, notes=tuple(notes), scored=tuple(shared.values()) or None)
 
-    def metric_choices(self) -> Collection[str]:
-        return _METRICS
-
     def encode(self, rows: Mapping[str, list[Any]], tokenizer: Any, max_length: int, **options: Any) -> Any:
-        """Lists with an entry for each window: the model's inputs, and these.
-
-        ``row`` is the window's row, ``text_start`` the position of its first piece in it and among the row's pieces,
-        and ``offsets`` has its pieces' characters.
-        """
-        padding, windows = options.pop("padding", False), defaultdict[str, list[Any]](list)
-        whole, offsets, sequences = encode_whole(tokenizer, rows["text"], **options)
-        for row, parts in enumerate(sequences):
-            first = parts.index(0) if 0 in parts else 0
-            pieces = range(first, first + parts.count(0))
-            for window in overlapping(pieces, max_length - parts.count(None), self.stride):
-                for name, values in whole.items():
-                    ids = values[row]
-                    windows[name].append(ids[:first] + ids[window.start : window.stop] + ids[pieces.stop :])
-                windows["row"].append(row)
-                windows["text_start"].append((first, window.start - first))
-                windows["offsets"].append(offsets[row][window.start : window.stop])
-        return self._padded(dict(windows), tokenizer, padding, max_length)
+        return encode_windows(tokenizer, [rows["text"]], max_length, self.stride, **options)
 
     def length_notes(self, rows: datasets.Dataset, tokenizer: Any, max_length: int) -> list[str]:
-        split = sum(
-            int((np.bincount(self.encode(part, tokenizer, max_length)["row"]) > 1).sum()) for part in rows.iter(1024)
-        )
-        note = (
-            f"{split:,} of {len(rows):,} texts don't fit in {max_length} tokens, and are read in overlapping windows."
-        )
-        return [note] if split else []
+        return window_notes(self, rows, tokenizer, max_length, "texts")
 
     def read(self, named: Mapping[str, np.ndarray]) -> np.ndarray:
         logits = named.get("logits", next(iter(named.values())))
@@ -162,12 +146,11 @@ class TokenClassification(WindowedTask):
         return WindowedTask.distance(replace(self, scored=None), outputs, original)
 
     def by_class(self, outputs: np.ndarray, reference: Any) -> dict[str, tuple[float, int]]:
-        kinds = self.scored or _types(self.tags)
-        counts = {
-            kind: replace(self, scored=(kind,))._entity_counts(outputs, reference).sum(axis=0).tolist()
-            for kind in kinds
-        }
-        return {kind: (_METRICS["f1"](*found), found[2]) for kind, found in counts.items()}
+        scores = {}
+        for kind in self.scored or _types(self.tags):
+            right, found, labelled = replace(self, scored=(kind,))._entity_counts(outputs, reference).sum(0).tolist()
+            scores[kind] = _METRICS["f1"](right, found, labelled), labelled
+        return scores
 
     def _tags_in_data(self, rows: datasets.Dataset) -> list[list[str]]:
         """The data's tags by name. Numbers that have no names are the model's."""
@@ -176,7 +159,7 @@ class TokenClassification(WindowedTask):
                 "The model tags words, but the data's labels are not one tag for each word. Pass a CoNLL file, rows "
                 "with lists named tokens and tags, or texts with no labels."
             )
-        given, names = rows.select_columns("label")[:]["label"], listed_classes(rows) or self.tags
+        given, names = rows["label"][:], listed_classes(rows) or self.tags
         for tag in {tag for row in given for tag in row}:
             if not isinstance(tag, str) and tag not in range(len(names)):
                 raise InputError(f"The data has the tag {tag!r}, but the tags are 0 to {len(names) - 1}. Use names.")
@@ -202,7 +185,7 @@ class TokenClassification(WindowedTask):
 
     def changes(self, rows: datasets.Dataset, outputs: np.ndarray, original: np.ndarray) -> list[Change]:
         """With only the entities that differ."""
-        found, texts = [], rows[:]["text"]
+        found, texts = [], rows["text"][:]
         for row in np.flatnonzero(outputs != original).tolist():
             before, after = (Counter(self.entities(texts[row], str(each[row]))) for each in (original, outputs))
             lost, gained = (
@@ -234,6 +217,43 @@ def _word_tags(words: list[tuple[int, int]], pieces: list[tuple[int, tuple[int, 
         tags.append(f"I{tag[1:]}" if piece == taken and tag.startswith("B") else tag)
         taken = piece
     return tags
+
+
+def split_tag(tag: str) -> tuple[str, str]:
+    """A tag's place in its entity (B, I, E or S) and the entity's type. A bare type continues an entity."""
+    if found := re.fullmatch(r"([BIESLU])[-_](.+)", tag, re.IGNORECASE):
+        return found[1].upper().replace("L", "E").replace("U", "S"), found[2]
+    if tag in ("B", "I"):
+        return tag, "entity"
+    return ("O", "") if tag in ("O", "o", "") else ("I", tag)
+
+
+def standard_tags(tags: Iterable[str]) -> dict[str, str]:
+    """Each tag as "B-PER" or "O". Where none is O or has a prefix, as with parts of speech, a word is an entity."""
+    parts = {tag: split_tag(tag) for tag in tags}
+    tags_words = all(kind == tag for tag, (_, kind) in parts.items())
+    return {tag: f"{'S' if tags_words else place}-{kind}" if kind else OUTSIDE for tag, (place, kind) in parts.items()}
+
+
+def find_entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """The type, first word and end of each entity, from standard tags."""
+    entities: list[tuple[str, int, int]] = []
+    continued = None
+    for word, tag in enumerate(tags):
+        place, _, kind = tag.partition("-")
+        if place in "IE" and kind == continued:
+            entities[-1] = kind, entities[-1][1], word + 1
+        elif kind:
+            entities.append((kind, word, word + 1))
+        continued = kind if place in "BI" else None
+    return entities
+
+
+def same_type(name: str, types: Collection[str]) -> str | None:
+    """Which of ``types`` this one is: that of the same name, or else one with another name for the same thing."""
+    known = {plain(other): other for other in types}
+    family = next(((short, *others) for short, others in _SYNONYMS.items() if plain(name) in (short, *others)), ())
+    return next((known[spelling] for spelling in (plain(name), *family) if spelling in known), None)
 
 
 def _entities(tags: str) -> list[tuple[str, int, int]]:

@@ -15,7 +15,7 @@ from tiny import LAYERS, make_batch, make_model, relative_error, run_onnx, snaps
 
 import recipes
 from recipes import InputError
-from recipes.data.glue import GLUE
+from recipes.data.builtin import GLUE
 from recipes.measure import Predictor
 from recipes.models import load_checkpoint
 from recipes.quantize import inc
