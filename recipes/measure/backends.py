@@ -1,4 +1,4 @@
-"""Back ends: padded token ids in, named outputs out. They know nothing of tasks."""
+"""Backends: padded token ids in, named outputs out. They know nothing of tasks."""
 
 from __future__ import annotations
 

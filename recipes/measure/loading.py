@@ -22,7 +22,7 @@ from recipes.models.tokenization import load_tokenizer, token_limit
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A model behind a back end, with what ``Predictor.of`` needs to find its task."""
+    """A model behind a backend, with what ``Predictor.of`` needs to find its task."""
 
     name: str
     backend: Backend
@@ -89,18 +89,18 @@ def _may_be_incomplete(model: Model) -> bool:
     return (path := model_file(model)) is not None and not (path.parent / "report.json").is_file()
 
 
-def _open_onnx(graph: OnnxBackend, tokenizer: Any, like: LoadedModel | None, trust_code: bool) -> LoadedModel:
-    path = Path(graph.path)
-    config = _config_of(path, graph, like, trust_code)
+def _open_onnx(backend: OnnxBackend, tokenizer: Any, like: LoadedModel | None, trust_code: bool) -> LoadedModel:
+    path = Path(backend.path)
+    config = _config_of(path, backend, like, trust_code)
     heads.require_classifier(str(path), config, config.architectures or [])
     tokenizer = load_tokenizer(_tokenizer_for(path, tokenizer, like), trust_code)
-    head = _onnx_head(graph, heads.saved_head(config), like)
+    head = _onnx_head(backend, heads.saved_head(config), like)
     if like and head == like.head == heads.EMBEDDING and not hasattr(config, "embedder"):
         config.embedder = like.config.embedder | {"max_length": token_limit(like.config, like.tokenizer)}
         fit_tokenizer(tokenizer, config)
-    if head != heads.EMBEDDING or OUTPUT in graph.outputs:
-        return LoadedModel(_name(path), graph, head, config, tokenizer)
-    pooled = PooledBackend(graph, EmbedderSettings.of(config))
+    if head != heads.EMBEDDING or OUTPUT in backend.outputs:
+        return LoadedModel(_name(path), backend, head, config, tokenizer)
+    pooled = PooledBackend(backend, EmbedderSettings.of(config))
     note = f"{path.name} gives a vector for each token, which were pooled by {' and '.join(pooled.settings.pooling)}."
     return LoadedModel(_name(path), pooled, head, config, tokenizer, (note,))
 
@@ -114,7 +114,7 @@ def _onnx_head(backend: OnnxBackend, saved: str | None, like: LoadedModel | None
         return heads.TOKEN if ranks["logits"] == 3 else heads.SEQUENCE
     if OUTPUT in ranks or (saved is None and backend.outputs[0] in PooledBackend.READS):
         return heads.EMBEDDING
-    return saved or (like.head if like else heads.SEQUENCE)
+    return saved or (like.head if like else None) or heads.SEQUENCE
 
 
 def _tokenizer_for(path: Path, tokenizer: Any, like: LoadedModel | None) -> Any:

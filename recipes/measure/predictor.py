@@ -1,4 +1,4 @@
-"""From text to outputs, by the same code for every back end."""
+"""From text to outputs, by the same code for every backend."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Predictor:
         return cls(model.backend, model.tokenizer, found, found.token_limit(model.config, model.tokenizer, max_length))
 
     def using(self, model: torch.nn.Module | str | os.PathLike[str] | Backend, **changes: Any) -> Predictor:
-        """The same text handling in front of another variant: a PyTorch model, an ONNX or HDF5 file, or a back end."""
+        """The same text handling in front of another variant: a PyTorch model, an ONNX or HDF5 file, or a backend."""
         if isinstance(model, torch.nn.Module):
             model = TorchBackend(for_inference(model), self.tokenizer, self.backend.threads)
         elif isinstance(model, str | os.PathLike) and os.fspath(model).lower().endswith((".h5", ".hdf5")):
@@ -60,7 +60,7 @@ class Predictor:
         return replace(self, backend=model, **changes)
 
     def encode(self, batch: Mapping[str, list[Any]]) -> dict[str, np.ndarray]:
-        """The back end's inputs for a mapping of columns, such as ``rows[:8]``."""
+        """The backend's inputs for a mapping of columns, such as ``rows[:8]``."""
         encoded = self.tokens(batch, padding="max_length" if self.pad_to_max else "longest")
         return {name: np.array(encoded[name], dtype=np.int64) for name in self.backend.inputs}
 
@@ -76,7 +76,7 @@ class Predictor:
         return [np.array(pair, np.int32) for pair in pairs if len(pair[0])]
 
     def unpadded(self, rows: datasets.Dataset, count: int) -> Iterator[dict[str, np.ndarray]]:
-        """The back end's inputs for a sample of single texts, or of one window from each row that has several."""
+        """The backend's inputs for a sample of single texts, or of one window from each row that has several."""
         for i, row in enumerate(sample_rows(self.task.texts(rows), count).iter(1)):
             encoded = self.tokens(row)
             window = i % len(encoded["input_ids"])
@@ -99,7 +99,7 @@ class Predictor:
         outputs = []
         with progress.bar(what, len(texts)) as bar:
             for indices in batches:
-                outputs.append(self(texts[indices]).copy())  # a view would keep the back end's buffer alive
+                outputs.append(self(texts[indices]).copy())  # a view would keep the backend's buffer alive
                 bar.update(len(indices))
         return self.task.gather(rows, outputs, np.argsort(np.concatenate(batches)))
 
@@ -127,10 +127,10 @@ class Predictor:
         left = self.task.by_query and self.tokenizer.padding_side == "left"  # other windows are read by position
         logits: dict[int, np.ndarray] = {}
         for group in _by_length(lengths, batch_size):
-            width, feed = self.max_length if self.pad_to_max else lengths[group[-1]], {}
+            padded, feed = self.max_length if self.pad_to_max else lengths[group[-1]], {}
             for name in self.backend.inputs:
-                filler = (self.tokenizer.pad_token_id or 0) if name == "input_ids" else 0
-                parts = [(windows[name][i], [filler] * (width - lengths[i])) for i in group]
+                pad_id = (self.tokenizer.pad_token_id or 0) if name == "input_ids" else 0
+                parts = [(windows[name][i], [pad_id] * (padded - lengths[i])) for i in group]
                 feed[name] = np.array([pads + ids if left else ids + pads for ids, pads in parts], np.int64)
             logits.update(zip(group, self.task.read(self.backend(feed)), strict=True))
         return [logits[i] for i in range(len(lengths))]
