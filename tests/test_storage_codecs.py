@@ -19,7 +19,7 @@ from scipy import sparse
 from torch import nn
 
 import recipes
-from recipes.quantize.post_training import assign, by_rows
+from recipes.quantize.post_training import assign, per_channel_tensor
 from recipes.storage import csr, describe, entropy_bytes, entropy_coding, manifest
 from recipes.tensor import LowRank
 
@@ -170,7 +170,7 @@ def test_the_specification_covers_groups_that_share_scales(tmp_path):
 
 def low_rank_table(rows, rank, columns, density):
     steps = 2.0 ** (torch.arange(rows) % 5 / -3)
-    mix = by_rows(torch.from_numpy(codes((rows, rank), density)), steps)
+    mix = per_channel_tensor(torch.from_numpy(codes((rows, rank), density)), steps)
     table = nn.Embedding(rows, columns)
     assign(table, LowRank(mix, torch.from_numpy(codes((rank, columns), 1, seed=1)), torch.arange(columns) / 7))
     return table

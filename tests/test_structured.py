@@ -29,7 +29,7 @@ FAMILIES = ["bert", "distilbert", "roberta"]
 @pytest.fixture(autouse=True)
 def in_float(monkeypatch):
     """Results are then the same on a CPU with bfloat16 and on one without."""
-    monkeypatch.setattr(packed, "quick_precision", lambda: torch.autocast("cpu", enabled=False))
+    monkeypatch.setattr(packed, "bfloat16_autocast", lambda: torch.autocast("cpu", enabled=False))
 
 
 @pytest.fixture(scope="module")

@@ -35,7 +35,7 @@ class Students:
         """``texts`` and ``special`` are for data augmentation, and ``seconds`` is the time for the whole search."""
         encoder = require_encoder(model)
         self.model, self.batches = model, DataAugmentation(texts, encoder, special, seed).batches()
-        with torch.no_grad(), packed.quick_precision():
+        with torch.no_grad(), packed.bfloat16_autocast():
             packed.forward(encoder, batch := next(self.batches))
             before = time.perf_counter()
             packed.forward(encoder, batch)

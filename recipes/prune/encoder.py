@@ -109,7 +109,7 @@ def refit(model: Any, found: CalibrationStatistics, rankings: Sequence[Ranking],
         for source, target in zip(before.readers, after.readers, strict=True):
             if after.size:
                 _assign(target, *_reading(source.weight[keep], source.bias[keep], back))
-        with packed.quick_precision():
+        with packed.bfloat16_autocast():
             total, (z, activations) = before.total(*run(before, x)), run(after, z)
         x = before.norm(total)
         weights = rows_like(z, torch.cat([each[index] for each in found.weights]))

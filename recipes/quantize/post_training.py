@@ -50,7 +50,7 @@ class GPTQQuantizer:
 
         def forward(batch: packed.Batch) -> ForwardPass:
             zeros = torch.zeros(len(batch.ids), encoder.words.embedding_dim, requires_grad=True)
-            with packed.quick_precision():
+            with packed.bfloat16_autocast():
                 outputs, _ = packed.forward(encoder, batch, extra=zeros)
             # The gradient at these zeros is that at the embeddings, which have no inputs to measure.
             return ForwardPass(outputs, batch.mask, [("embeddings", zeros[:, :0], zeros)], batch.text_ids)
@@ -97,7 +97,7 @@ def round_to_nearest(model: Any, step_size: float) -> Any:
             if name not in rounded:
                 steps = step_sizes(step_size**2 * weight.square().mean(), weight)
                 codes = (weight / steps[:, None]).round().clamp(-LARGEST_CODE, LARGEST_CODE)
-                rounded[name] = by_rows(codes.to(torch.int8), steps)
+                rounded[name] = per_channel_tensor(codes.to(torch.int8), steps)
             assign(layer, rounded[name])
     _round_rest_to_float16(model)
     return model
@@ -127,7 +127,7 @@ def fine_tune_scales(model: Any, teacher: Teacher, seconds: float, per_octave: i
     for layer, old in codes.items():
         octaves = (old.spread(old.scale)[:, 0] * gain(layer).detach()).log2()
         resolution = min(per_octave, 254 / max(float(octaves.max() - octaves.min()), 1))  # a byte must index them
-        assign(layer, by_rows(old.codes, 2 ** ((octaves * resolution).round() / resolution)))
+        assign(layer, per_channel_tensor(old.codes, 2 ** ((octaves * resolution).round() / resolution)))
         if layer.bias is not None:
             layer.bias.detach().mul_(gain(layer).detach())
     _round_rest_to_float16(model)
@@ -151,7 +151,7 @@ class LinearQuantizer:
         # Errors that are passed on make the later codes larger, and large codes cost bits. A ridge passes on less.
         ridge = math.sqrt(1 + relative / 12) - 1
         hessian, fisher = (each + ridge * torch.eye(len(each)) for each in (self.hessian, self.fisher))
-        return by_rows(*two_sided_gptq(self.weight, hessian, fisher, relative * self.variance))
+        return per_channel_tensor(*two_sided_gptq(self.weight, hessian, fisher, relative * self.variance))
 
 
 class EmbeddingQuantizer:
@@ -182,7 +182,7 @@ class EmbeddingQuantizer:
         mix = self.rows @ torch.linalg.pinv(basis.float() @ self.root)
         steps = step_sizes(distortion * basis_step**2 / self.frequencies[:, 0], mix)
         codes = torch.hardshrink(mix / steps[:, None], 0.5 + DEAD_ZONE).round().clamp(-LARGEST_CODE, LARGEST_CODE)
-        return LowRank(by_rows(codes.to(torch.int8), steps), basis, self.centre)
+        return LowRank(per_channel_tensor(codes.to(torch.int8), steps), basis, self.centre)
 
 
 def gptq(
@@ -215,7 +215,7 @@ def gptq(
         raise InputError(str(error)) from None
 
 
-def by_rows(codes: Tensor, steps: Tensor) -> QuantizedTensor:
+def per_channel_tensor(codes: Tensor, steps: Tensor) -> QuantizedTensor:
     """A per-channel quantized tensor, with each different step size listed once. There may be 256."""
     scale, index = steps.unique(return_inverse=True)
     bits = int(codes.abs().max()).bit_length() + 1

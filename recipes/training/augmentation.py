@@ -15,7 +15,7 @@ import torch
 from torch.nn import functional
 
 from recipes.models import Encoder
-from recipes.training.packed import Batch, quick_precision
+from recipes.training.packed import Batch, bfloat16_autocast
 
 BATCH_TOKENS = 1024
 UNCHANGED = 0.5  # the chance that a row is left as it is, the first time that it is drawn
@@ -89,6 +89,6 @@ class DataAugmentation:
 
     def _find_neighbours(self, ids: np.ndarray) -> None:
         if len(ids := np.unique(ids[self._neighbours[ids, 0] < 0])):
-            with quick_precision():
+            with bfloat16_autocast():
                 alike = (self.encoder.words.weight.detach()[ids] - self._centre) @ self._unit_vectors.T
             self._neighbours[ids] = self._candidates[torch.topk(alike.float(), self._neighbours.shape[1]).indices]

@@ -66,7 +66,7 @@ class Teacher:
     def prepare(self, seconds: float) -> None:
         """Cache the outputs of new batches for this long, and of at least one."""
         end, held = time.monotonic() + seconds, sum(cached.bytes for cached in self.cache)
-        with packed.quick_precision():  # around the loop, so that the weights are converted once
+        with packed.bfloat16_autocast():  # around the loop, so that the weights are converted once
             for batch in islice(self.batches, MOST_STEPS // 2):
                 outputs, states = packed.forward(self.encoder, batch)
                 states = [(x - mean) @ matrix for x, (mean, matrix) in zip(states, self.projections, strict=True)]
@@ -108,7 +108,7 @@ class Teacher:
         for step, cached in enumerate(self._shuffled()):
             if (done := max((time.monotonic() - start) / seconds, step / MOST_STEPS)) >= 1:
                 break
-            with torch.enable_grad(), packed.quick_precision():
+            with torch.enable_grad(), packed.bfloat16_autocast():
                 outputs, states = packed.forward(encoder, cached.batch, extra(cached.batch.ids) if extra else 0.0)
                 real, pairs = slice(cached.batch.count), []
                 for layer, probe in probes.items():
@@ -135,7 +135,7 @@ class Teacher:
     def error(self, student: Any) -> float:
         """How far the student's outputs are from the teacher's, on the latest batches."""
         encoder, latest = require_encoder(student), self.cache[-12:]
-        with packed.quick_precision():
+        with packed.bfloat16_autocast():
             found = [packed.forward(encoder, cached.batch)[0] for cached in latest]
         pairs = zip(found, latest, strict=True)
         return float(np.mean([self.loss(each, cached.outputs, cached.batch.mask) for each, cached in pairs]))
@@ -149,7 +149,7 @@ class Teacher:
         """For each layer that is left, the least-squares map from its state to the projection of the teacher's."""
         encoder, probes = require_encoder(student), nn.ModuleDict()
         latest = self.cache[-6:]
-        with packed.quick_precision():
+        with packed.bfloat16_autocast():
             states = [packed.forward(encoder, cached.batch)[1] for cached in latest]
         for layer, block in enumerate(encoder.blocks):
             if block.heads or block.up.out_features:

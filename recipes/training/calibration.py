@@ -128,7 +128,7 @@ def collect_statistics(model: Any, batches: Sequence[packed.Batch], seed: int = 
     encoder, outputs = require_encoder(model), []
 
     def forward(batch: packed.Batch) -> ForwardPass:
-        with packed.quick_precision():
+        with packed.bfloat16_autocast():
             start = encoder.embedding_norm(packed.summed_embeddings(encoder, batch)).detach().requires_grad_()
             activations, totals, normalised = zip(*packed.steps(encoder, start, batch), strict=True)
             result, states = packed.outputs(encoder, normalised[-1], batch), (start, *normalised[1::2])

@@ -170,7 +170,7 @@ def forward(encoder: Encoder, batch: Batch, extra: Tensor | float = 0.0) -> tupl
     return outputs(encoder, states[-1], batch), states
 
 
-def quick_precision() -> torch.autocast:
+def bfloat16_autocast() -> torch.autocast:
     """bfloat16 on a CPU that has instructions for it. Elsewhere it is emulated, and slower than float32."""
     native = any("bf16" in feature for feature in machine.cpu_features()) and torch.backends.mkldnn.is_available()
     return torch.autocast("cpu", torch.bfloat16, enabled=native)
