@@ -402,6 +402,12 @@ def test_a_model_that_is_one_layer_is_quantized_too(from_state, tmp_path, kind):
     assert same(loaded, pytorch(nn.Sequential(layer)), x) and not same(loaded, layer, x)
 
 
+def test_two_saved_layers_keep_their_own_weights_where_into_has_one_for_both(tmp_path):
+    model, shared = pytorch(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))), nn.Linear(4, 4)
+    loaded = load_quantized_model(save_quantized_model(model, tmp_path), into=nn.Sequential(shared, shared))
+    assert same(loaded, model, torch.randn(3, 4))
+
+
 def test_recurrent_layers_still_have_flatten_parameters(from_state, tmp_path):
     model = from_state(net())
     for each in (model, copy.deepcopy(model), load_quantized_model(save_quantized_model(model, tmp_path), into=Net())):

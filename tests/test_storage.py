@@ -206,6 +206,14 @@ def test_a_shared_layer_is_stored_once_in_int8_and_stays_shared(path):
         recipes.load(recipes.save(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)), path), into=model)
 
 
+def test_torchs_own_transformer_runs_once_loaded_in_int8(path):
+    """Its fused path would read the int8 layers' weights as tensors."""
+    model, x = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2), torch.randn(2, 5, 8)
+    loaded = recipes.load(recipes.save(model, path, int8=True), into=model)
+    with torch.no_grad():
+        torch.testing.assert_close(loaded(x), model.eval()(x), atol=0.1, rtol=0)
+
+
 def test_any_module_loads_into_a_copy_of_another(path):
     model = nn.ModuleDict({"a/b:é": nn.LSTM(4, 6), "norm": nn.BatchNorm1d(6)})
     model.register_buffer("mask", torch.rand(9) < 0.5)

@@ -71,8 +71,7 @@ def build(architecture: dict[str, Any], tensors: int) -> nn.Module:
 
     def count(*_: Any) -> None:
         nonlocal left
-        left -= threading.get_ident() == thread
-        if left < 0 and threading.get_ident() == thread:
+        if threading.get_ident() == thread and (left := left - 1) < 0:  # the hook also sees other threads' models
             raise ValueError(f"it describes far more layers than {tensors} tensors can fill")
 
     try:

@@ -9,7 +9,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import torch
 import transformers
@@ -61,17 +60,8 @@ def save(
             _require_tensors(model)
             state = state_entries(empty_copy(model))
             tensors = state_dict.model_tensors(model, _names_to_store(state, int8, embeddings, encoder_only))
-            record, entries, tied, image = _architecture(model, path), {}, {}, io.BytesIO()
-            with hdf5.create(image) as file:
-                for name, *others in state_dict.tied_names(tensors):
-                    tensor = _rounded(name, tensors[name], [state[n] for n in (name, *others)], int8, embeddings)
-                    entries[name] = _add_tensor(file, name, tensor, codec, state[name].derived)
-                    tied |= dict.fromkeys(others, name)
-                text = json.dumps({"model": record, "tensors": entries, "tied": tied}, separators=(",", ":")).encode()
-                hdf5.compress(np.frombuffer(text, np.uint8), find_repeats=True).add_to(file, manifest.DATASET)
-        if sum(state[name].tensor.nbytes for name in entries) > hdf5.growth_limit(len(image.getbuffer())):
-            raise InputError("it is large and nearly all zeros, and such a file would not load. Keep more weights.")
-        hdf5.write(path, image.getbuffer())
+            image = _file_bytes(_architecture(model, path), tensors, state, int8, embeddings, codec)
+        hdf5.write(path, image)
     except InputError as error:
         raise InputError(f"Can't save the model to {path}: {error}") from error
     except OSError as error:
@@ -125,6 +115,29 @@ def _architecture(model: nn.Module, path: Path) -> dict[str, Any] | None:
         return None
 
 
+def _file_bytes(
+    record: Any, tensors: dict[str, ModelTensor], state: dict[str, StateEntry], int8: bool, embeddings: Any, codec: str
+) -> memoryview:
+    """Round and encode one tensor at a time, and then add the manifest that lists them."""
+    entries, tied, image = {}, dict[str, str](), io.BytesIO()
+    with hdf5.create(image) as file:
+        for name, *others in state_dict.tied_names(tensors):
+            tensor = _rounded(name, tensors[name], [state[n] for n in (name, *others)], int8, embeddings)
+            entry, parts = manifest.encode(tensor.value, codec)
+            entry["dtype"] = manifest.dtype_name(tensor.dtype)
+            entry |= {"compute": "int8"} if tensor.int8 else {}
+            entry |= {"derived": True} if state[name].derived else {}
+            entries[name] = entry
+            tied |= dict.fromkeys(others, name)
+            for part, array in parts.items():
+                array.add_to(file, manifest.dataset_name(name, part))
+        text = json.dumps({"model": record, "tensors": entries, "tied": tied}, separators=(",", ":")).encode()
+        hdf5.compress(np.frombuffer(text, np.uint8), find_repeats=True).add_to(file, manifest.DATASET)
+    if sum(state[name].tensor.nbytes for name in entries) > hdf5.growth_limit(len(image.getbuffer())):
+        raise InputError("it is large and nearly all zeros, and such a file would not load. Keep more weights.")
+    return image.getbuffer()
+
+
 def _rounded(name: str, tensor: ModelTensor, uses: list[StateEntry], int8: bool, embeddings: str | None) -> ModelTensor:
     """The tensor, rounded as the arguments of ``save`` ask. A weight that is tied to a table counts as a table."""
     value, dtype = tensor.value, tensor.dtype
@@ -145,15 +158,6 @@ def _rounded(name: str, tensor: ModelTensor, uses: list[StateEntry], int8: bool,
     except InputError as error:
         raise InputError(f"{name} can't be rounded. {error}") from error
     return tensor
-
-
-def _add_tensor(file: h5py.File, name: str, tensor: ModelTensor, codec: str, derived: bool) -> dict[str, Any]:
-    """Add a tensor's datasets to the file, and return its entry in the manifest."""
-    entry, parts = manifest.encode(tensor.value, codec)
-    for part, array in parts.items():
-        array.add_to(file, manifest.dataset_name(name, part))
-    entry["dtype"] = manifest.dtype_name(tensor.dtype)
-    return entry | ({"compute": "int8"} if tensor.int8 else {}) | ({"derived": True} if derived else {})
 
 
 def _is_linear(entry: StateEntry) -> bool:
