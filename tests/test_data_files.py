@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -146,10 +147,9 @@ def test_a_few_letters_at_the_end_of_a_long_english_file_decide_its_encoding():
     assert read("\n".join(texts).encode("cp1251"), "a.txt")[:]["text"] == texts
 
 
-def test_french_in_an_unsupported_code_page_is_refused_and_not_read_as_another_script():
+def test_french_in_an_unsupported_code_page_gets_a_note_and_is_not_read_as_another_script():
     text = "Le problème a été réglé très vite et la deuxième pièce est arrivée"
-    with pytest.raises(InputError, match=r"Line 2 .*encoding="):
-        read(f"text\n{text}\n".encode("mac_roman"))
+    assert re.search("read as cp125[0247]; .*encoding=", notes(read(f"text\n{text}\n".encode("mac_roman"))))
     assert cells(read(f"text\n{text}\n".encode("mac_roman"), encoding="mac_roman")) == [(text,)]
 
 
