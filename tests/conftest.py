@@ -35,6 +35,13 @@ def brief_timing(monkeypatch):
     monkeypatch.setattr("recipes.measure.comparison.TIMED_ROWS", 16)
 
 
+@pytest.fixture
+def short_search(monkeypatch):
+    """Steps and trials end a search, and not the clock, so a slow machine gets the same result. No choice is mocked."""
+    monkeypatch.setattr("recipes.training.cached_teacher.MOST_STEPS", 30)
+    monkeypatch.setattr("recipes.goals.speed.MOST_TRIALS", 2)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("RECIPES_DATA")

@@ -5,55 +5,71 @@ from pathlib import Path
 import torch
 from sentence_transformers.sentence_transformer import modules
 from test_embedding import save_embedder
-from tiny import WIDTH, make_model, relative_error, run_onnx
+from tiny import WIDTH, make_model, make_tokenizer, relative_error, run_onnx
 
 from recipes.models import find_encoder, input_names, load_checkpoint
 
-MINUTES = 0.4  # enough for a trial or two of speed, and for every stage of size
-NEURONS = 4096
+NEURONS = 2048  # enough that removing them makes a tiny model clearly faster
+CALM = {"initializer_range": 0.05}
 TASKS = ["embedding", "dense embedding", "reranking", "question answering", "regression", "multi-label", "tags"]
 
 
-def redundant(model):
-    """Hide each layer's feed-forward neurons among loud ones that nothing reads. The outputs stay as they are.
+def redundant(model, neurons=NEURONS):
+    """Hide each layer's feed-forward neurons among others that nothing reads. The outputs stay as they are.
 
-    Pruning that ranks by what the outputs depend on loses nothing. Pruning at random or by magnitude loses nearly all.
+    Pruning that ranks by what the outputs depend on loses nothing. Pruning at random loses nearly all.
     """
     generator = torch.Generator().manual_seed(0)
     for block in find_encoder(model).blocks:
         up, down = block.up, block.down
-        places = torch.randperm(NEURONS, generator=generator)[: up.out_features]
-        weights = torch.randn(NEURONS, WIDTH, generator=generator) * up.weight.std().item()
+        places = torch.randperm(neurons, generator=generator)[: up.out_features]
+        weights = torch.randn(neurons, WIDTH, generator=generator) * up.weight.std().item() / 4
         up.weight.data = weights.index_copy(0, places, up.weight.data)
-        up.bias.data = torch.zeros(NEURONS).index_copy(0, places, up.bias.data)
-        down.weight.data = torch.zeros(WIDTH, NEURONS).index_copy(1, places, down.weight.data)
-        up.out_features = down.in_features = NEURONS
+        up.bias.data = torch.zeros(neurons).index_copy(0, places, up.bias.data)
+        down.weight.data = torch.zeros(WIDTH, neurons).index_copy(1, places, down.weight.data)
+        up.out_features = down.in_features = neurons
     for config in (model.config, model.base_model.config):
-        setattr(config, "hidden_dim" if hasattr(config, "hidden_dim") else "intermediate_size", NEURONS)
+        setattr(config, "hidden_dim" if hasattr(config, "hidden_dim") else "intermediate_size", neurons)
     return model
 
 
-def task_case(name, sample, folder):
+def task_case(name, sample, folder, neurons=NEURONS):
     """A model for this task, and its rows."""
-    texts = sample["train"][:]["text"]
-    rows = texts
+    texts, labels = sample["train"][:]["text"], torch.tensor(sample["train"][:]["label"]).float()
+    rows, feed = texts, make_tokenizer()(texts, padding=True, return_tensors="pt")
+    pairs = make_tokenizer()(texts[1:] + texts[:1], texts, padding=True, return_tensors="pt")
     if name == "embedding":
         model = load_checkpoint(save_embedder(folder, "distilbert", steps=[modules.Normalize()])).model
     elif name == "dense embedding":
         model = load_checkpoint(save_embedder(folder, "roberta", ("cls", "max"), [modules.Dense(2 * WIDTH, 24)])).model
     elif name == "reranking":
-        rows = [{"query": texts[i // 3], "passage": texts[i], "relevance": i % 3} for i in range(300)]
-        model, rows = make_model("bert", num_labels=1), [*rows, *(row | {"query": f"a {row['query']}"} for row in rows)]
-    elif name == "question answering":
-        rows = [{"question": a, "context": b} for a, b in zip(texts[:200], texts[100:], strict=True)]
-        model = make_model("distilbert", "QuestionAnswering")
+        rows = [{"query": texts[i // 3], "passage": texts[i % 300], "relevance": i % 3} for i in range(600)]
+        model = fitted(make_model("bert", num_labels=1, **CALM), pairs, labels=labels)
+    elif name == "question answering":  # the answer is the context's last word in the alphabet
+        rows = [{"question": a, "context": b} for a, b in zip(texts[1:], texts[:-1], strict=True)]
+        answers = (pairs["input_ids"] * pairs["token_type_ids"]).argmax(1)
+        model = make_model("bert", "QuestionAnswering", **CALM)
+        model = fitted(model, pairs, start_positions=answers, end_positions=answers)
     elif name == "regression":
-        model = make_model("roberta", num_labels=1)
+        model = fitted(make_model("roberta", num_labels=1, **CALM), feed, labels=labels)
     elif name == "multi-label":
-        model = make_model("distilbert", num_labels=3, problem_type="multi_label_classification")
+        model = make_model("distilbert", num_labels=3, problem_type="multi_label_classification", **CALM)
+        model = fitted(model, feed, labels=torch.stack([labels, 1 - labels, labels], 1))
     else:
-        model = make_model("roberta", "TokenClassification", id2label={0: "O", 1: "B-PER", 2: "I-PER"})
-    return redundant(model), rows
+        model = make_model("roberta", "TokenClassification", id2label={0: "O", 1: "B-PER", 2: "I-PER"}, **CALM)
+        model = fitted(model, feed, labels=feed["input_ids"] % 3)
+    return redundant(model, neurons), rows
+
+
+def fitted(model, feed, **targets):
+    """Trained, since a random model's answers are near ties, which any rounding changes."""
+    columns = {name: feed[name] for name in input_names(model, make_tokenizer())} | targets
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for rows in torch.randint(len(feed["input_ids"]), (250, 16), generator=torch.Generator().manual_seed(0)):
+        model(**{name: column[rows] for name, column in columns.items()}).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
 
 
 def output_error(original, result, tokenizer, sample):
@@ -85,7 +101,6 @@ def says(report, words):
     return words in " ".join(report.notes)
 
 
-def unlike_the_sample():
-    """Training rows that show next to nothing of what a model of the sample's sentiment does."""
-    words = ["the", "of", "a", ","]
-    return [" ".join(words[number >> shift & 3] for shift in range(0, 12, 2)) for number in range(0, 4096, 7)]
+def one_class(sample):
+    """Training rows on which a model that always gives one answer looks as good as the original."""
+    return sample["train"].filter(lambda row: row["label"] == 1)

@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from searching import MINUTES, NEURONS, TASKS, chosen, output_error, redundant, says, task_case, unlike_the_sample
+from searching import NEURONS, TASKS, chosen, one_class, output_error, redundant, says, task_case
 from serving import served
 from tiny import make_model, snapshot
 
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::recipes.errors.AccuracyWarning"
 
 
 @pytest.fixture
-def out(tmp_path):
+def out(tmp_path, short_search):
     return tmp_path / "out"
 
 
@@ -37,7 +37,7 @@ def wide(trained, tokenizer, tmp_path_factory):
 
 
 def compress(model, out, data="sample", **options):
-    return recipes.compress(model, data, "speed", **{"max_drop": 0.02, "minutes": MINUTES, "out": out} | options)
+    return recipes.compress(model, data, "speed", **{"max_drop": 0.02, "out": out} | options)
 
 
 def fell_back(report, out, reason):
@@ -60,32 +60,19 @@ def test_the_student_keeps_the_accuracy_and_the_report_is_of_its_file_which_can_
     assert not list(cache.glob("work/*/*"))
     with pytest.raises(InputError, match=r"would replace .* the model that it starts from"):
         compress(out / "pruned.h5", out)
-    again = compress(out / "pruned.h5", out.with_name("again")).candidates[0]
-    assert again["width"] * (sum(again["units"]) + 32 * sum(again["heads"])) < one["width"] * (
-        sum(one["units"]) + 32 * sum(one["heads"])
-    )
+    recipes.compress(out / "pruned.h5", "sample", "size", max_drop=0.02, out=out.with_name("again"))
+    again = recipes.load(out.with_name("again") / "model.h5")
+    assert again.num_parameters() < recipes.load(out / "pruned.h5").num_parameters()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TASKS)
 def test_every_task_loses_its_unread_neurons_and_keeps_its_outputs(name, sample, tokenizer, out):
     model, data = task_case(name, sample, out.parent)
-    report = compress(model, out, data, tokenizer=tokenizer, max_drop=MAX_DROPS.get(name, 0.05))
-    print(report, report.candidates)
-    print(
-        "ERRORS",
-        name,
-        [
-            output_error(model, result, tokenizer, sample)
-            for result in (recipes.load(out / "pruned.h5"), out / "model.onnx")
-        ],
-    )
-    assert sum(chosen(report)["units"]) < NEURONS
+    report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.05, batch_size=16)
+    assert chosen(report)["units"][0] < NEURONS / 2
     for result in (recipes.load(out / "pruned.h5"), out / "model.onnx"):
         assert output_error(model, result, tokenizer, sample) < 0.25
-
-
-MAX_DROPS = {}
 
 
 @pytest.mark.parametrize("rows", [[0, 1, 2], [0, 1] * 100])
@@ -94,9 +81,8 @@ def test_too_few_different_rows_give_the_int8_result(trained, out, sample, rows)
     assert fell_back(report, out, "Pruning needs 64 different rows")
 
 
-@pytest.mark.slow
 def test_another_architecture_gives_the_int8_result(out, tokenizer, sample):
-    report = compress(make_model("mpnet"), out, sample["train"][:]["text"], tokenizer=tokenizer, minutes=5)
+    report = compress(make_model("mpnet"), out, sample["train"][:]["text"], tokenizer=tokenizer)
     assert fell_back(report, out, "Only the BERT, DistilBERT and RoBERTa families can be pruned")
 
 
@@ -110,11 +96,8 @@ def test_a_promise_that_no_student_keeps_gives_the_int8_result_and_removes_an_ol
 
 
 @pytest.mark.slow
-def test_a_student_that_plainly_misses_on_the_held_out_rows_is_not_delivered(tokenizer, sample, out):
-    model = make_model("bert", "TokenClassification", intermediate_size=NEURONS, id2label={0: "O", 1: "B-PER"})
-    held_out = sample["validation"][:]["text"]
-    report = compress(model, out, unlike_the_sample(), tokenizer=tokenizer, eval_data=held_out, max_drop=0.05)
-    print(report, report.candidates)
+def test_a_student_that_plainly_misses_on_the_held_out_rows_is_not_delivered(wide, sample, out):
+    report = compress(wide, out, one_class(sample), eval_data=sample["validation"])
     assert report.verdict != "missed" and fell_back(report, out, "points on the held-out ones")
 
 
@@ -150,12 +133,11 @@ def test_a_kill_or_a_full_disk_leaves_out_as_it_was_and_the_finished_trials_coun
         path.write_bytes(b"half a file")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    minutes = MINUTES + first["seconds"] / 60
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
         patch.setattr(storage, "save", full_disk)
-        compress(wide, out, minutes=minutes)
+        compress(wide, out)
     assert snapshot(out) == before
-    report = compress(wide, out, minutes=minutes)
+    report = compress(wide, out)
     assert report.candidates[0]["seconds"] == first["seconds"] and len(report.candidates) > 1
     assert report["speed"].change >= -0.02 and "pruned.h5" in report.files
 
