@@ -10,6 +10,7 @@ from recipes import files
 from recipes.errors import InputError
 
 _DISTRIBUTION = "compression-recipes"
+_LEFT_OUT = re.compile(rb"\[([^\[\]]*)\]\(\.\./(?:notebooks/benchmarks|recipes)[^)]*\)")  # a link, and its text
 _README = """\
 # Compression recipes: the notebooks
 
@@ -48,13 +49,12 @@ def _source() -> Path:
 
 
 def _contents(source: Path) -> dict[str, bytes]:
-    """In the copy the notebooks are at the top, and the benchmarks are left out, so the links change."""
+    """In the copy the notebooks are at the top, and the benchmarks and the source are left out, so links change."""
     contents = {path.name: path.read_bytes() for path in sorted(source.glob("requirements-inc.*"))}
     for path in sorted(source.glob("notebooks/[0-9]*.ipynb")):
-        contents[path.name] = path.read_bytes().replace(b"](../docs/", b"](docs/")
+        contents[path.name] = _LEFT_OUT.sub(rb"\1", path.read_bytes()).replace(b"](../docs/", b"](docs/")
     for path in sorted(source.glob("docs/*.md")):
-        text = re.sub(rb"\[([^\]]*)\]\(\.\./notebooks/benchmarks[^)]*\)", rb"\1", path.read_bytes())
-        contents[f"docs/{path.name}"] = text.replace(b"](../notebooks/", b"](../")
+        contents[f"docs/{path.name}"] = _LEFT_OUT.sub(rb"\1", path.read_bytes()).replace(b"](../notebooks/", b"](../")
     return contents | {"README.md": _README.encode()}
 
 

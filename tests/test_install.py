@@ -1,5 +1,6 @@
 """The wheel is whole, and ``recipes notebooks`` loses nothing of the user's."""
 
+import json
 import os
 import re
 import shutil
@@ -25,6 +26,7 @@ LESSONS = sorted(path.name for path in ROOT.glob("notebooks/[0-9]*.ipynb"))
 def test_the_copied_notebooks_have_their_manual_and_lock_file(tmp_path):
     assert main(["notebooks", str(folder := tmp_path / "new" / "lessons")]) == 0
     assert sorted(path.name for path in folder.glob("*.ipynb")) == LESSONS
+    assert all(json.loads((folder / name).read_bytes())["cells"] for name in LESSONS)
     assert (folder / "requirements-inc.lock").read_bytes() == (ROOT / "requirements-inc.lock").read_bytes()
     assert not dead_links([*folder.glob("*.ipynb"), *folder.rglob("*.md")])
 
