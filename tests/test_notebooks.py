@@ -119,8 +119,8 @@ def check_06(out):
 
 def check_07(out):
     report, steps = Report.load(out / "small"), json.loads((out / "steps.json").read_text())
-    assert all(a < 0.8 * b for a, b in zip(steps["errors"]["compensated"], steps["errors"]["nearest"], strict=True))
-    assert min(row["agreement"] for row in steps["files"] if row["way"] == "compensated") > 0.9
+    assert all(a < 0.8 * b for a, b in zip(steps["errors"]["GPTQ"], steps["errors"]["nearest"], strict=True))
+    assert min(row["agreement"] for row in steps["files"] if row["way"] == "GPTQ") > 0.9
     assert report["size"].bytes == (out / "small" / "model.h5").stat().st_size < report["original"].bytes / 4
     assert report.verdict != "missed" and report["size"].metrics["accuracy"] > 0.8 and steps["exported"] > 0.93
     assert Report.load(out.parent / "out" / "my-small-model")["size"].bytes <= 1e6
