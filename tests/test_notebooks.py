@@ -108,9 +108,9 @@ def check_06(out):
     report, steps = Report.load(out / "fast"), json.loads((out / "steps.json").read_text())
     deleted, refitted, ordered = (sum(errors) for errors in steps["errors"].values())
     assert max(refitted, ordered) < 0.8 * deleted
-    assert steps["cuts"]["narrowed, 60%"]["width"] < 128
-    # At full width, 60% of the time leaves so little of two layers that agreement follows the machine's timings.
-    assert min(cut["agreement"] for name, cut in steps["cuts"].items() if name != "full width, 60%") > 0.85
+    assert steps["cuts"]["reduced hidden size, 60%"]["hidden size"] < 128
+    # At the full hidden size, 60% of the time leaves so little of two layers that agreement follows the timings.
+    assert min(cut["agreement"] for name, cut in steps["cuts"].items() if name != "full hidden size, 60%") > 0.85
     assert (report.goal, report.verdict) == ("speed", "met") and report["speed"].metrics["accuracy"] > 0.8
     # How far the search gets depends on the machine; tests/test_speed.py holds what it does without a clock.
     assert ("pruned.h5" in report.files) == any(one["chosen"] for one in report.candidates)
