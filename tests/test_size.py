@@ -58,10 +58,11 @@ def test_every_task_goes_through_every_stage_and_keeps_its_answers(name, sample,
     model, data = task_case(name, sample, out.parent, neurons=256)
     report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.05)
     loaded = recipes.load(out / "model.h5")
-    fast = recipes.export_onnx(loaded, out / "fast.onnx", int8=True, tokenizer=out)
+    fast = recipes.export_onnx(loaded, out / "fast.onnx", int8=True, tokenizer=out).path
     assert list(dict.fromkeys(one["stage"] for one in report.candidates)) == STAGES
     assert chosen(report)["share"] <= 0.51 and isinstance(loaded.config.smoothing, dict)
-    assert report["size"].change >= -0.05 and report["size"].bytes < report["original"].bytes / 8
+    weights = sum(row.bytes for row in storage.describe(out / "model.h5"))  # HDF5's own 30 kB would swamp them
+    assert report["size"].change >= -0.05 and weights < report["original"].bytes / 8
     if name not in ("question answering", "multi-label", "tags"):  # whose logits may move while the answers stay
         assert output_error(model, loaded, tokenizer, sample) < 0.25
     assert output_error(loaded, fast, tokenizer, sample) < 0.1

@@ -1,6 +1,7 @@
 """The goal ``speed``, from end to end on tiny models, and the rules by which it proposes students."""
 
 import errno
+import itertools
 import json
 import subprocess
 import sys
@@ -97,8 +98,11 @@ def test_a_promise_that_no_student_keeps_gives_the_int8_result_and_removes_an_ol
 
 @pytest.mark.slow
 def test_a_student_that_plainly_misses_on_the_held_out_rows_is_not_delivered(wide, sample, out):
-    report = compress(wide, out, one_class(sample), eval_data=sample["validation"])
-    assert report.verdict != "missed" and fell_back(report, out, "points on the held-out ones")
+    """The training rows are one review with different punctuation, from which a student can learn only one answer."""
+    row = one_class(sample)[0]
+    rows = [row | {"text": row["text"] + "".join(marks)} for marks in itertools.product([" .", " ,"], repeat=8)]
+    report = compress(wide, out, rows, eval_data=sample["validation"])
+    assert report.verdict == "met" and fell_back(report, out, "points on the held-out ones")
 
 
 def test_too_few_minutes_are_refused_with_the_minimum(trained, out):
