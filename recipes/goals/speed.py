@@ -115,7 +115,8 @@ def _try_students(search: Search, latency: Latency, baseline: Outcome) -> None:
 
     def export(student: Any, path: Path) -> Path:
         plan = int8.calibrated_plan(job, student, search.rows)
-        plan = plan.without([f"{name}.weight" for name in _float_layers(job, student, baseline)])
+        in_float = {f"{name}.weight" for name in _float_layers(job, student, baseline)}
+        plan = plan.without(in_float & set(plan.weights))  # a layer that is pruned to a few rows is in float already
         return Exporter(student, job.original.tokenizer).write(path, plan).path
 
     while True:
