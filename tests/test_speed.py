@@ -8,9 +8,10 @@ import sys
 import time
 
 import pytest
+import torch
 from searching import NEURONS, TASKS, chosen, one_class, output_error, redundant, says, task_case
 from serving import served
-from tiny import make_model, snapshot
+from tiny import WIDTH, make_model, snapshot
 
 import recipes
 from recipes import InputError, storage
@@ -18,7 +19,7 @@ from recipes.goals.job import open_workspace
 from recipes.goals.search import Trial
 from recipes.goals.speed import fastest, propose
 from recipes.models import load_checkpoint
-from recipes.models.shapes import shape_of
+from recipes.models.shapes import Shape, blank, shape_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::recipes.errors.AccuracyWarning")
 
@@ -97,6 +98,17 @@ def test_a_promise_that_no_student_keeps_gives_the_int8_result_and_removes_an_ol
     report = compress(make_model("bert", num_labels=1), out, texts, tokenizer=tokenizer, max_drop=1e-6)
     assert fell_back(report, out, "No pruned model was both close enough") and not (out / "pruned.h5").exists()
     assert report.candidates and all(one["strain"] > 1 and not one["chosen"] for one in report.candidates)
+
+
+@pytest.mark.slow
+def test_a_float_layer_may_be_pruned_to_too_few_rows_to_quantize(tokenizer, sample, out, monkeypatch):
+    """So small a max_drop keeps every layer in float. The student is given, since its shape follows the timings."""
+    model = make_model("bert", num_labels=1)
+    student = blank(model, Shape(WIDTH, (1, 1), (16, 16)))
+    student.load_state_dict({name: torch.randn_like(value) / 10 for name, value in student.state_dict().items()})
+    monkeypatch.setattr("recipes.goals.students.Students.prune", lambda *_: student)
+    report = compress(model, out, sample["train"][:]["text"], tokenizer=tokenizer, max_drop=1e-6)
+    assert report.float_layers and report.candidates[0]["heads"] == [1, 1]
 
 
 @pytest.mark.slow
