@@ -37,7 +37,7 @@ def brief_timing(monkeypatch):
 
 @pytest.fixture
 def short_search(monkeypatch):
-    """Steps and trials end a search, and not the clock, so a slow machine gets the same result. No choice is mocked."""
+    """Steps and trials end a search, and not the clock. A student's shape still follows the machine's timings."""
     monkeypatch.setattr("recipes.training.cached_teacher.MOST_STEPS", 30)
     monkeypatch.setattr("recipes.goals.speed.MOST_TRIALS", 2)
 

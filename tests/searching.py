@@ -12,6 +12,7 @@ from recipes.models import find_encoder, input_names, load_checkpoint
 NEURONS = 2048  # enough that removing them makes a tiny model clearly faster
 CALM = {"initializer_range": 0.05}
 TASKS = ["embedding", "dense embedding", "reranking", "question answering", "regression", "multi-label", "tags"]
+DISCRETE = ("question answering", "multi-label", "tags")  # the search guards their answers, and not their logits
 
 
 def redundant(model, neurons=NEURONS):

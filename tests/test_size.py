@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from searching import TASKS, chosen, one_class, output_error, says, task_case
+from searching import DISCRETE, TASKS, chosen, one_class, output_error, says, task_case
 from serving import served
 from tiny import make_model, snapshot
 
@@ -63,7 +63,7 @@ def test_every_task_goes_through_every_stage_and_keeps_its_answers(name, sample,
     assert chosen(report)["share"] <= 0.51 and isinstance(loaded.config.smoothing, dict)
     weights = sum(row.bytes for row in storage.describe(out / "model.h5"))  # HDF5's own 30 kB would swamp them
     assert report["size"].change >= -0.05 and weights < report["original"].bytes / 8
-    if name not in ("question answering", "multi-label", "tags"):  # whose logits may move while the answers stay
+    if name not in DISCRETE:
         assert output_error(model, loaded, tokenizer, sample) < 0.25
     assert output_error(loaded, fast, tokenizer, sample) < 0.1
 

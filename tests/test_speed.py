@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from searching import NEURONS, TASKS, chosen, one_class, output_error, redundant, says, task_case
+from searching import DISCRETE, NEURONS, TASKS, chosen, one_class, output_error, redundant, says, task_case
 from serving import served
 from tiny import WIDTH, make_model, snapshot
 
@@ -70,8 +70,7 @@ def test_the_student_keeps_the_accuracy_and_the_report_is_of_its_file_which_can_
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TASKS)
 def test_every_task_loses_its_unread_neurons_and_keeps_its_outputs(name, sample, tokenizer, out, monkeypatch):
-    if name in ("question answering", "multi-label", "tags"):
-        # The search guards only their answers, so a second trial may rightly prune heads that their logits need.
+    if name in DISCRETE:  # a second trial may rightly prune heads that their logits need
         monkeypatch.setattr("recipes.goals.speed.MOST_TRIALS", 1)
     model, data = task_case(name, sample, out.parent)
     report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.05, batch_size=16)
