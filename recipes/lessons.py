@@ -10,7 +10,7 @@ from recipes import files
 from recipes.errors import InputError
 
 _DISTRIBUTION = "compression-recipes"
-_LEFT_OUT = re.compile(rb"\[([^\[\]]*)\]\(\.\./(?:notebooks/benchmarks|recipes)[^)]*\)")  # a link, and its text
+_LEFT_OUT = re.compile(rb"\[([^\[\]]*)\]\((?:\.\./|notebooks/)*(?:benchmarks|recipes)/[^)]*\)")  # a link's text
 _README = """\
 # Compression recipes: the notebooks
 
@@ -51,8 +51,10 @@ def _source() -> Path:
 def _contents(source: Path) -> dict[str, bytes]:
     """In the copy the notebooks are at the top, and the benchmarks and the source are left out, so links change."""
     contents = {path.name: path.read_bytes() for path in sorted(source.glob("requirements-inc.*"))}
-    for path in sorted(source.glob("notebooks/[0-9]*.ipynb")):
-        contents[path.name] = _LEFT_OUT.sub(rb"\1", path.read_bytes()).replace(b"](../docs/", b"](docs/")
+    for pattern in ("[0-9]*.ipynb", "basics/*.ipynb", "diagrams/*.svg"):
+        for path in sorted(source.glob(f"notebooks/{pattern}")):
+            name = path.relative_to(source / "notebooks").as_posix()
+            contents[name] = _LEFT_OUT.sub(rb"\1", path.read_bytes()).replace(b"../docs/", b"docs/")
     for path in sorted(source.glob("docs/*.md")):
         contents[f"docs/{path.name}"] = _LEFT_OUT.sub(rb"\1", path.read_bytes()).replace(b"](../notebooks/", b"](../")
     return contents | {"README.md": _README.encode()}
