@@ -8,6 +8,8 @@ from hypothesis import settings
 from tiny import make_model, make_tokenizer
 
 import recipes
+from recipes.models.shapes import head_size
+from recipes.prune.latency import weight_count
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -37,7 +39,14 @@ def brief_timing(monkeypatch):
 
 @pytest.fixture
 def short_search(monkeypatch):
-    """Steps and trials end a search, and not the clock. A student's shape still follows the machine's timings."""
+    """Steps and trials end a search, and its weights price a shape, so no student follows the machine's timings."""
+
+    def by_weights(model, *_):
+        cost = weight_count(head_size(model.config))
+        cost.prices[[10, 12]] = cost.prices[[5, 8]]  # as dear where only the first token is computed
+        return cost
+
+    monkeypatch.setattr("recipes.goals.speed.measure_latency", by_weights)
     monkeypatch.setattr("recipes.training.cached_teacher.MOST_STEPS", 30)
     monkeypatch.setattr("recipes.goals.speed.MOST_TRIALS", 2)
 

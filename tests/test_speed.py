@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from searching import DISCRETE, NEURONS, TASKS, chosen, one_class, output_error, redundant, says, task_case
+from searching import NEURONS, TASKS, chosen, one_class, output_error, redundant, says, task_case
 from serving import served
 from tiny import WIDTH, make_model, snapshot
 
@@ -69,9 +69,7 @@ def test_the_student_keeps_the_accuracy_and_the_report_is_of_its_file_which_can_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TASKS)
-def test_every_task_loses_its_unread_neurons_and_keeps_its_outputs(name, sample, tokenizer, out, monkeypatch):
-    if name in DISCRETE:  # a second trial may rightly prune heads that their logits need
-        monkeypatch.setattr("recipes.goals.speed.MOST_TRIALS", 1)
+def test_every_task_loses_its_unread_neurons_and_keeps_its_outputs(name, sample, tokenizer, out):
     model, data = task_case(name, sample, out.parent)
     report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.05, batch_size=16)
     assert chosen(report)["units"][0] < NEURONS / 2
@@ -101,7 +99,7 @@ def test_a_promise_that_no_student_keeps_gives_the_int8_result_and_removes_an_ol
 
 @pytest.mark.slow
 def test_a_float_layer_may_be_pruned_to_too_few_rows_to_quantize(tokenizer, sample, out, monkeypatch):
-    """So small a max_drop keeps every layer in float. The student is given, since its shape follows the timings."""
+    """So small a max_drop keeps every layer in float. The student is given, to have so few."""
     model = make_model("bert", num_labels=1)
     student = blank(model, Shape(WIDTH, (1, 1), (16, 16)))
     student.load_state_dict({name: torch.randn_like(value) / 10 for name, value in student.state_dict().items()})
