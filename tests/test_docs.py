@@ -24,6 +24,7 @@ from recipes.training import Examples, training_arguments
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LESSONS = [*ROOT.glob("notebooks/[0-9]*.ipynb"), *ROOT.glob("notebooks/basics/*.ipynb")]
 BLOCKS = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 SMALLER = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "my-model",
@@ -114,12 +115,12 @@ def test_the_code_of_a_page_runs(page, trained, tokenizer, sample, tmp_path):
 
 
 def test_no_link_is_dead():
-    assert not dead_links([*PAGES, *ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("notebooks/benchmarks/*.ipynb")])
+    assert not dead_links([*PAGES, *LESSONS, *ROOT.glob("notebooks/benchmarks/*.ipynb")])
 
 
 def test_the_readme_lists_every_page_and_lesson():
     listed = (ROOT / "README.md").read_text(encoding="utf-8")
-    wanted = [path.relative_to(ROOT).as_posix() for path in (*PAGES[1:], *ROOT.glob("notebooks/[0-9]*.ipynb"))]
+    wanted = [path.relative_to(ROOT).as_posix() for path in (*PAGES[1:], *LESSONS)]
     assert not [name for name in wanted if f"]({name})" not in listed]
 
 

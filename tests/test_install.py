@@ -28,7 +28,8 @@ def test_the_copied_notebooks_have_their_manual_and_lock_file(tmp_path):
     assert sorted(path.name for path in folder.glob("*.ipynb")) == LESSONS
     assert all(json.loads((folder / name).read_bytes())["cells"] for name in LESSONS)
     assert (folder / "requirements-inc.lock").read_bytes() == (ROOT / "requirements-inc.lock").read_bytes()
-    assert not dead_links([*folder.glob("*.ipynb"), *folder.rglob("*.md")])
+    assert len(list(folder.glob("basics/*.ipynb"))) == len(list(ROOT.glob("notebooks/basics/*.ipynb"))) > 0
+    assert not dead_links([*folder.rglob("*.ipynb"), *folder.rglob("*.md")])
 
 
 def test_an_edited_copy_is_kept_and_a_deleted_one_comes_back(tmp_path, capsys):
@@ -55,7 +56,7 @@ def test_conda_is_given_the_same_bounds_as_pip():
 def test_the_wheel_compresses_and_gives_notebooks_that_run_outside_the_checkout(trained, tmp_path):
     """The new environment borrows this one's libraries, as plain folders, which leaves out the editable install."""
     source, home, work = tmp_path / "source", tmp_path / "environment", tmp_path / "work"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "tests"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "tests", "site"))
     venv.create(home, with_pip=True)
     paths = sysconfig.get_paths("venv", {"base": home, "platbase": home})
     work.mkdir()
@@ -77,6 +78,7 @@ def test_the_wheel_compresses_and_gives_notebooks_that_run_outside_the_checkout(
     assert Report.load(work / "small").verdict == "met"
     run("recipes", "notebooks", ".")
     assert sorted(path.name for path in work.glob("*.ipynb")) == LESSONS and (work / "docs" / "qat.md").exists()
+    assert not dead_links([*work.glob("*.ipynb"), *work.glob("basics/*.ipynb")])
     settings = {"model_name": str(trained), "eval_rows": 150}
     papermill.execute_notebook(work / LESSONS[0], work / "prepared.ipynb", settings, prepare_only=True)
     run("python", "-m", "ipykernel", "install", "--sys-prefix", "--name", "wheel")
