@@ -11,6 +11,7 @@ PIP := "$(BIN)/python" -m pip install --quiet --constraint requirements.lock
 INC := $(CURDIR)/.venv-inc/bin
 INC_PIP := "$(INC)/python" -m pip install --quiet --no-warn-conflicts --constraint requirements-inc.lock
 INC_KERNEL := .venv/share/jupyter/kernels/recipes-inc/kernel.json
+KATEX := website/node_modules/.package-lock.json
 export PATH := $(BIN):$(PATH)
 
 ifneq ($(wildcard ../shared/data),)
@@ -19,7 +20,7 @@ endif
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup setup-inc demo lab lint check test notebooks benchmarks lock
+.PHONY: setup setup-inc demo lab lint check test notebooks benchmarks site lock
 
 setup: .venv/installed
 
@@ -69,15 +70,24 @@ lint: setup
 check: lint
 	"$(BIN)/pytest" -m "not slow"
 
-test: lint setup-inc
+# Without npm, the tests of the site are skipped, and say so.
+test: lint setup-inc $(if $(shell command -v npm),$(KATEX))
 	"$(BIN)/pytest"
 	"$(INC)/pytest" tests/inc
 
 notebooks: setup-inc
-	"$(BIN)/python" scripts/refresh_notebooks.py notebooks/[0-9]*.ipynb
+	"$(BIN)/python" scripts/refresh_notebooks.py notebooks/basics/*.ipynb notebooks/[0-9]*.ipynb
 
 benchmarks: .venv/installed-bench setup-inc
 	"$(BIN)/python" scripts/refresh_notebooks.py notebooks/benchmarks/*.ipynb
+
+$(KATEX): website/package.json website/package-lock.json
+	@command -v npm >/dev/null || { echo "The site's maths is rendered by KaTeX, which needs Node.js and npm. Install them, and run make again." >&2; exit 1; }
+	cd website && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error
+	touch $@
+
+site: setup $(KATEX)
+	"$(BIN)/python" -m website
 
 # Needs uv. Versions already in the lock are kept; add UPGRADE=--upgrade to move them.
 lock:
