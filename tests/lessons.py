@@ -19,6 +19,14 @@ NUMBERED = sorted(FOLDER.glob("[0-9][0-9]_*.ipynb"))
 BASICS = sorted(FOLDER.glob("basics/*.ipynb"))
 SMALL = "google/bert_uncased_L-2_H-128_A-2"
 
+# papermill fails a run for any error, even an expected one.
+TRY_CHECK = """
+try:
+    exec({!r})
+except AssertionError as _error:
+    print(_error, "Wrong.", sep="\\n")
+"""
+
 # `interact` shows an error inside its widget, where no test would see it, so the function is called directly.
 MOVE_SLIDERS = """
 assert {function}.widget.kwargs_widgets
@@ -72,8 +80,8 @@ def run_papermill(lesson, parameters, tmp_path):
         cells.append(cell)
         if tagged(cell, "solution"):
             check, (right, wrong) = cells[-2].source, answers(cell)
-            cells += [new_code_cell(wrong), new_code_cell(check, metadata={"tags": ["check", "raises-exception"]})]
-            cells += [new_code_cell(right), new_code_cell(check, metadata={"tags": ["check"]})]
+            for answer in (wrong, right):
+                cells += [new_code_cell(answer), new_code_cell(TRY_CHECK.format(check), metadata={"tags": ["check"]})]
         elif tagged(cell, "slider"):
             cells.append(new_code_cell(MOVE_SLIDERS.format(function=re.search(r"interact\(\s*(\w+)", cell.source)[1])))
     notebook.cells = cells
@@ -81,9 +89,9 @@ def run_papermill(lesson, parameters, tmp_path):
         lesson, parameters | ({"out": str(tmp_path / "results")} if lesson in NUMBERED else {}), tmp_path
     )
     done = papermill.execute_notebook(notebook, tmp_path / lesson.name, parameters, cwd=tmp_path, progress_bar=False)
-    endings = [cell.outputs[-1] for cell in done.cells if tagged(cell, "check")]
-    found = [ending.get("ename") or ending.text.splitlines()[-1] for ending in endings]
-    assert found == ["Not solved yet.", "AssertionError", "Correct."] * sum(tagged(cell, "exercise") for cell in cells)
+    checks = [cell for cell in done.cells if tagged(cell, "check")]
+    found = ["".join(output.get("text", "") for output in cell.outputs).splitlines()[-1] for cell in checks]
+    assert found == ["Not solved yet.", "Wrong.", "Correct."] * sum(tagged(cell, "exercise") for cell in cells)
     return tmp_path / "results"
 
 
