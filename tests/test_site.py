@@ -54,14 +54,21 @@ INSPECT = """async () => {
         raw_tex: prose.textContent.match(/\\$[^$]*\\$|\\\\[a-zA-Z]{2,}|```/g) ?? [],
         tex_errors: all(".katex-error").map((error) => error.title),
         blocks_without_button: all(".cell_input pre, details pre").filter((pre) => !pre.nextElementSibling).length,
-        overflow: Math.max(0, document.documentElement.scrollWidth - document.documentElement.clientWidth),
+        // The theme clips what is too wide for the screen, so the width of the document alone would show nothing.
+        overflow: Math.max(0, ...all("html, body, article").map(
+            (box) => box.getBoundingClientRect().left + box.scrollWidth - document.documentElement.clientWidth
+        )),
     };
 }"""
 
 
-def build(root, out):
-    command = [sys.executable, "-m", "website", "--root", root, "--out", out]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+@pytest.fixture
+def build(monkeypatch):
+    """Runs `python -m website` in this process, which saves importing Sphinx for each small site."""
+    monkeypatch.syspath_prepend(ROOT)
+    from website.__main__ import main
+
+    return lambda root, out: main(["--root", str(root), "--out", str(out)])
 
 
 def page_of(path):
@@ -93,13 +100,13 @@ def small_repository(root, text):
     return root
 
 
-def test_a_small_site_builds_and_a_second_build_drops_old_pages(tmp_path):
+def test_a_small_site_builds_and_a_second_build_drops_old_pages(build, tmp_path):
     text = "[a](../docs/reference.md#the-int8-calls) [b](../recipes/method.py) ![c](diagrams/a.svg) $x^2$"
     root, out = small_repository(tmp_path / "root", text), tmp_path / "site"
-    assert (done := build(root, out)).returncode == 0, done.stderr
+    build(root, out)
     links = re.findall(r'href="([^"]+)"', (out / "notebooks/lesson.html").read_text(encoding="utf-8"))
     assert {"../docs/reference.html#the-int8-calls", "../recipes/method.html"} <= set(links)
-    assert build(small_repository(root, "No links."), out).returncode == 0
+    build(small_repository(root, "No links."), out)
     assert not (out / "recipes/method.html").exists()
 
 
@@ -115,21 +122,24 @@ def test_a_small_site_builds_and_a_second_build_drops_old_pages(tmp_path):
     ],
     ids=["page", "anchor", "picture", "raw-html", "outside-picture", "tex"],
 )
-def test_one_fault_fails_the_build_and_is_named(text, named, tmp_path):
-    done = build(small_repository(tmp_path / "root", text), tmp_path / "site")
-    assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert [line for line in done.stderr.splitlines() if "notebooks/lesson" in line and named in line], done.stderr
+def test_one_fault_fails_the_build_and_is_named(text, named, build, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="has the faults"):
+        build(small_repository(tmp_path / "root", text), tmp_path / "site")
+    messages = capsys.readouterr().err.splitlines()
+    assert [line for line in messages if "notebooks/lesson" in line and named in line], messages
 
 
-def test_the_build_does_not_replace_a_folder_of_other_files(tmp_path):
+def test_the_build_does_not_replace_a_folder_of_other_files(build, tmp_path):
     (tmp_path / "mine.txt").write_text("mine")
-    assert "something other than" in build(ROOT, tmp_path).stderr
+    with pytest.raises(SystemExit, match="something other than"):
+        build(ROOT, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    done = build(ROOT, out := tmp_path_factory.mktemp("served") / "project")
+    out = tmp_path_factory.mktemp("served") / "project"
+    done = subprocess.run([sys.executable, "-m", "website", "--out", out], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return out
 
@@ -310,6 +320,6 @@ def test_the_api_reference_has_every_public_name_with_its_signature_and_docstrin
     expect(page.locator("[id='recipes.compress'] + dd")).to_contain_text(recipes.compress.__doc__[:30])
     names = set(re.findall(r"`(recipes\.[\w.]+)`", (ROOT / "docs/reference.md").read_text(encoding="utf-8")))
     assert names <= set(page.locator("dt.sig").evaluate_all("(entries) => entries.map((entry) => entry.id)"))
-    page.locator("[id='recipes.compress']").get_by_role("link", name="[source]").click()
+    page.locator("[id='recipes.compress']").get_by_text("[source]").click()
     page.wait_for_url("**/recipes/**/*.html#line-*")
     expect(page.locator(".highlight .nf").get_by_text("compress", exact=True)).to_be_in_viewport()

@@ -53,11 +53,11 @@ def build(root: Path, out: Path) -> bool:
     return status == 0 and not broken
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m website", description=__doc__)
     parser.add_argument("--root", type=Path, default=HERE.parent, help="the repository (default: this one)")
     parser.add_argument("--out", type=Path, default=HERE.parent / "site", help="where the site goes (default: site)")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     if not build(arguments.root.resolve(), arguments.out.resolve()):
         sys.exit("The site has the faults that are listed above.")
     print(f"The site is built. Open {(arguments.out.resolve() / 'index.html').as_uri()}")

@@ -18,7 +18,7 @@ myst_enable_extensions = ["dollarmath", "html_image"]
 myst_dmath_double_inline = True
 myst_dmath_allow_labels = False
 myst_heading_anchors = 6
-smartquotes = False
+smartquotes_action = "D"  # dashes only
 highlight_language = "text"
 suppress_warnings = ["myst.header", "misc.highlighting_failure"]
 
@@ -41,6 +41,9 @@ html_theme_options = {
         "color-brand-primary": "#17629b",
         "color-brand-content": "#17629b",
         "color-brand-visited": "#17629b",
+        "color-api-name": "var(--color-brand-primary)",
+        "color-api-pre-name": "var(--color-foreground-secondary)",
+        "code-font-size": "0.75rem",
         "color-accent": "#b35300",
         "color-exercise": "#24792a",
     },
