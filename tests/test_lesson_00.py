@@ -1,7 +1,7 @@
 """Lesson 00: papermill checks what it measures, and nbval what it prints."""
 
 import pytest
-from lessons import FOLDER, SMALL, run_closing_cell, run_nbval, run_papermill, tuned
+from lessons import FOLDER, SMALL, code_cells, read, run_closing_cell, run_nbval, run_papermill, tuned
 from sentence_transformers import SentenceTransformer
 from serving import served
 
@@ -17,6 +17,11 @@ def test_under_papermill(tmp_path):
     assert (report.data, report.eval_rows, report.verdict) == ("reviews.csv", 250, "met")
     assert report["int8"].metrics["accuracy"] > 0.9 and report["int8"].bytes < 0.3 * report["original"].bytes
     assert "Dropped 1 row with no label" in " ".join(report.notes)
+    # These cells are skipped for other tasks, so make sure that they ran for a classifier.
+    outputs = [output for cell in code_cells(read(tmp_path / LESSON.name)) for output in cell.outputs]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "'[CLS]', 'a', 'warm'" in printed and "%): A warm and funny film." in printed
+    assert "label_names=['1', '0']" in printed
 
 
 @pytest.mark.slow

@@ -22,6 +22,12 @@ def test_under_papermill(tmp_path):
     assert max(standard.bytes, ours.bytes) < 69e6 < report["PyTorch int8"].bytes < 0.55 * original.bytes
     first_error, *_, last_error = steps["error"].values()
     assert last_error < first_error / 2
+    assert steps["error"]["per-channel, pair-safe (recipes.export_onnx)"] < 0.85 * first_error
+    # The lesson's own InferenceSession loop and the package must give the same file the same scores.
+    compressed = Report.load(out / "compressed")["int8"]
+    assert (ours.metrics["accuracy"], ours.agreement) == (compressed.metrics["accuracy"], compressed.agreement)
+    written = {path.stem for path in out.glob("*.onnx")}
+    assert written == {"exported", "fused", "int8", "per_channel", "full_range", "pair_safe"}
     assert steps["fused"] == 6
     assert len(steps["ms"]) == 7 and len(steps["texts_a_second"]) == 4
 

@@ -2,14 +2,17 @@
 
 import json
 
+import h5py
+import numpy as np
 import pytest
 import transformers
 from lessons import FOLDER, run_closing_cell, run_nbval, run_papermill, sparse, tuned
+from scipy.sparse import csr_array
 
 import recipes
 from recipes import Report
 from recipes.prune import encoder_density
-from recipes.tensor.dynamic import with_float_layers
+from recipes.tensor.dynamic import quantized_weights, with_float_layers
 
 LESSON = FOLDER / "02_saving_prunebert.ipynb"
 QUICK = {"task": "sample", "small_steps": 8, "calibration_tokens": 3000, "steps": 10, "timing_seconds": 1}
@@ -26,6 +29,18 @@ def test_under_papermill(tmp_path):
     assert encoder["entropy-coded"] < 0.7 * encoder["CSR, torch.save"] < encoder["int8"] / 3
     assert report["model.h5"].bytes == round(1e6 * whole["+ int8 embeddings"]) < report["as given"].bytes / 4
     assert encoder_density(with_float_layers(recipes.load(out / "model.h5"))) == pytest.approx(0.06, abs=2e-3)
+    counted = steps["uncompressed bytes"]
+    assert counted["formula"] == counted["datasets"] < counted["file"] < 1.01 * counted["formula"]
+    assert steps["quality"]["rebuilt by hand"] == pytest.approx(steps["quality"]["pruned"], abs=0.03)
+    # The file that is written by hand and the library's have the same codes, in all 12 pruned matrices.
+    with h5py.File(out / "by-hand.h5") as file:
+        matrices = {name: group for name, group in file.items() if ".layer." in name and isinstance(group, h5py.Group)}
+        assert len(matrices) == 12
+        saved = quantized_weights(recipes.load(out / "model.h5"))
+        for name, group in matrices.items():
+            arrays = tuple(group[part][()] for part in ("data", "indices", "indptr"))
+            assert [array.dtype for array in arrays] == ["int8", "uint16", "int32"]
+            assert np.array_equal(csr_array(arrays, shape=tuple(group["shape"])).toarray(), saved[name].codes)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ def test_under_papermill(tmp_path):
     report, steps = Report.load(out), json.loads((out / "steps.json").read_text())
     first, *_, last = steps["error"].values()
     assert len(steps["error"]) == 4 and last < 0.8 * first
+    assert steps["error_without_training"] < 0.8 * first  # calibration alone removes error
     assert report["QAT, ONNX Runtime"].agreement >= 0.92 and steps["agreement"] >= 0.92
     assert report["QAT, ONNX Runtime"].bytes == (out / "model.onnx").stat().st_size < report["original"].bytes / 3.5
     assert steps["integer_products"] == 14
@@ -34,7 +35,9 @@ def test_under_nbval(tmp_path):
 
 @pytest.mark.slow
 def test_the_closing_cell_runs_alone_in_a_fresh_kernel(tmp_path):
-    run_closing_cell(LESSON, tmp_path)
+    report = Report.load(run_closing_cell(LESSON, tmp_path) / "my-qat-model")
+    assert min(row.metrics["accuracy"] for row in report.rows) > 0.8
+    assert report["QAT, ONNX Runtime"].agreement > 0.95
 
 
 def test_lesson_03_as_a_lone_file_installs_what_its_environment_has():

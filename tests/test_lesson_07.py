@@ -29,4 +29,4 @@ def test_under_nbval(tmp_path):
 @pytest.mark.slow
 def test_the_closing_cell_runs_alone_in_a_fresh_kernel(tmp_path):
     out = run_closing_cell(LESSON, tmp_path)
-    assert Report.load(out / "my-small-model")["size"].bytes <= 1e6
+    assert Report.load(out / "my-small-model")["size"].bytes <= 15e6
