@@ -1,7 +1,8 @@
-"""The wrapper round the check of a lesson's exercise."""
+"""What the lessons' exercises and sliders are made with."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 @contextmanager
@@ -16,3 +17,19 @@ def checking() -> Iterator[None]:
         print("Not solved yet.")
     else:
         print("Correct.")
+
+
+def sliders(plot: Callable[..., None], **ranges: Any) -> Any:
+    """Give ``ipywidgets.interactive(plot, **ranges)``, which here draws nothing until a slider is moved.
+
+    A widget that draws at once can hang papermill and nbconvert: https://github.com/jupyter/nbclient/issues/312.
+    """
+    import ipywidgets  # it is in the `notebooks` extra
+
+    panel = ipywidgets.interactive(plot, {"manual": True, "manual_name": "Draw"}, **ranges)
+    for slider in panel.kwargs_widgets:
+        slider.continuous_update = False  # a plot is too slow to follow the mouse
+        slider.style.description_width = "initial"
+        slider.layout.width = "30em"
+        slider.observe(panel.update, names="value")
+    return panel

@@ -18,6 +18,7 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 NUMBERED = sorted(FOLDER.glob("[0-9][0-9]_*.ipynb"))
 BASICS = sorted(FOLDER.glob("basics/*.ipynb"))
 SMALL = "google/bert_uncased_L-2_H-128_A-2"
+OPTIONS = {"progress_bar": False, "execution_timeout": 900}  # seconds for one cell
 
 # papermill fails a run for any error, even an expected one.
 TRY_CHECK = """
@@ -27,10 +28,12 @@ except AssertionError as _error:
     print(_error, "Wrong.", sep="\\n")
 """
 
-# `interact` shows an error inside its widget, where no test would see it, so the function is called directly.
+# A widget shows an error inside itself, where no test would see it, so the function is called directly.
 MOVE_SLIDERS = """
-assert {function}.widget.kwargs_widgets
-for _control in {function}.widget.kwargs_widgets:
+_panel = {cell}
+_values = {{_control._kwarg: _control.value for _control in _panel.kwargs_widgets}}
+assert _values
+for _control in _panel.kwargs_widgets:
     if hasattr(_control, "options"):
         _ends = _control._options_values[0], _control._options_values[-1]
     elif hasattr(_control, "base"):
@@ -38,7 +41,7 @@ for _control in {function}.widget.kwargs_widgets:
     else:
         _ends = (_control.min, _control.max) if hasattr(_control, "min") else ()
     for _end in _ends:
-        {function}(**{function}.widget.kwargs | {{_control._kwarg: _end}})
+        _panel.f(**_values | {{_control._kwarg: _end}})
 """
 
 
@@ -83,12 +86,12 @@ def run_papermill(lesson, parameters, tmp_path):
             for answer in (wrong, right):
                 cells += [new_code_cell(answer), new_code_cell(TRY_CHECK.format(check), metadata={"tags": ["check"]})]
         elif tagged(cell, "slider"):
-            cells.append(new_code_cell(MOVE_SLIDERS.format(function=re.search(r"interact\(\s*(\w+)", cell.source)[1])))
+            cells.append(new_code_cell(MOVE_SLIDERS.format(cell=cell.source)))
     notebook.cells = cells
     parameters = _made(
         lesson, parameters | ({"out": str(tmp_path / "results")} if lesson in NUMBERED else {}), tmp_path
     )
-    done = papermill.execute_notebook(notebook, tmp_path / lesson.name, parameters, cwd=tmp_path, progress_bar=False)
+    done = papermill.execute_notebook(notebook, tmp_path / lesson.name, parameters, cwd=tmp_path, **OPTIONS)
     checks = [cell for cell in done.cells if tagged(cell, "check")]
     found = ["".join(output.get("text", "") for output in cell.outputs).splitlines()[-1] for cell in checks]
     assert found == ["Not solved yet.", "Wrong.", "Correct."] * sum(tagged(cell, "exercise") for cell in cells)
@@ -113,7 +116,7 @@ def run_closing_cell(lesson, tmp_path):
     """The last code cell must run alone in a fresh kernel, and write a model. Returns the folder that it writes in."""
     alone = read(lesson)
     alone.cells = code_cells(alone)[-1:]
-    papermill.execute_notebook(alone, None, cwd=tmp_path, progress_bar=False)
+    papermill.execute_notebook(alone, None, cwd=tmp_path, **OPTIONS)
     assert [path for path in (tmp_path / "out").rglob("*") if path.suffix in (".onnx", ".h5", ".pth")]
     return tmp_path / "out"
 
