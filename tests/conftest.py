@@ -3,6 +3,11 @@ from pathlib import Path
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "RECIPES_PROGRESS": "0"}
 
+# Each pytest-xdist worker keeps to its own cores, and so do the thread pools and processes that it starts.
+if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+    cores, worker = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    os.sched_setaffinity(0, cores[worker :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores)
+
 import pytest
 from hypothesis import settings
 from tiny import make_model, make_tokenizer

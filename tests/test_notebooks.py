@@ -69,11 +69,14 @@ def test_a_lesson_has_two_or_three_blank_exercises_each_with_a_check_and_a_folde
         assert len({ast.dump(ast.parse(code)) for code in (blank.source, *answers(solution))}) == 3
 
 
-@each(WITH_EXERCISES)
+@each(COURSE)
 def test_what_a_lesson_imports_from_the_package_is_in_the_reference(path):
     reference = (FOLDER.parent / "docs" / "reference.md").read_text(encoding="utf-8")
     code = "\n".join(cell.source for cell in code_cells(read(path)))
     imports = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.ImportFrom)]
     names = {f"{node.module}.{name.name}" for node in imports for name in node.names}
     names |= set(re.findall(r"\b(recipes(?:\.\w+)+)\(", code))
+    for module in names & {"recipes.quantize.inc", "recipes.training.packed"}:
+        used = re.findall(rf"\b{module.rpartition('.')[2]}\.(\w+)\(", code)
+        names = names - {module} | {f"{module}.{name}" for name in used}
     assert not [name for name in names if name.startswith("recipes.") and f"`{name}`" not in reference]

@@ -47,6 +47,7 @@ class NoAttention(nn.Module):
 
 
 def require_encoder(model: Any) -> Encoder:
+    """The model's embeddings and blocks, or an error if they can't be resized."""
     if (encoder := find_encoder(model)) is None:
         raise InputError(
             f"The layers of this {type(model).__name__} can't be resized. Use a float model of the BERT, DistilBERT or "
@@ -56,6 +57,7 @@ def require_encoder(model: Any) -> Encoder:
 
 
 def shape_of(model: Any) -> Shape:
+    """The hidden size, and the numbers of heads and of feed-forward neurons in each layer."""
     encoder = require_encoder(model)
     heads, neurons = zip(*((block.heads, block.up.out_features) for block in encoder.blocks), strict=True)
     return Shape(encoder.words.embedding_dim, heads, neurons)
