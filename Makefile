@@ -73,7 +73,7 @@ lint: setup
 check: lint
 	"$(BIN)/pytest" $(TWO_WORKERS) -m "not slow"
 
-# Without npm, the tests of the site are skipped, and say so.
+# Without Node.js and KaTeX, the tests of the site are skipped, and say so.
 test: lint setup-inc $(if $(shell command -v npm),$(KATEX))
 	"$(BIN)/pytest" $(TWO_WORKERS) $(addprefix --ignore=,$(LESSON_TESTS))
 	"$(BIN)/pytest" $(LESSON_TESTS)

@@ -17,6 +17,8 @@ from recipes.prune import GradualPruning
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NUMBERED = sorted(FOLDER.glob("[0-9][0-9]_*.ipynb"))
 BASICS = sorted(FOLDER.glob("basics/*.ipynb"))
+BENCHMARKS = sorted(FOLDER.glob("benchmarks/*.ipynb"))
+COURSE = [NUMBERED[0], *BASICS, *NUMBERED[1:]]
 SMALL = "google/bert_uncased_L-2_H-128_A-2"
 OPTIONS = {"progress_bar": False, "execution_timeout": 900}  # seconds for one cell
 
@@ -116,7 +118,7 @@ def run_closing_cell(lesson, tmp_path):
     """The last code cell must run alone in a fresh kernel, and write a model. Returns the folder that it writes in."""
     alone = read(lesson)
     alone.cells = code_cells(alone)[-1:]
-    papermill.execute_notebook(alone, None, cwd=tmp_path, **OPTIONS)
+    papermill.execute_notebook(alone, tmp_path / lesson.name, cwd=tmp_path, **OPTIONS)
     assert [path for path in (tmp_path / "out").rglob("*") if path.suffix in (".onnx", ".h5", ".pth")]
     return tmp_path / "out"
 

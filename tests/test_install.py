@@ -56,7 +56,8 @@ def test_conda_is_given_the_same_bounds_as_pip():
 def test_the_wheel_compresses_and_gives_notebooks_that_run_outside_the_checkout(trained, tmp_path):
     """The new environment borrows this one's libraries, as plain folders, which leaves out the editable install."""
     source, home, work = tmp_path / "source", tmp_path / "environment", tmp_path / "work"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "tests", "site"))
+    left_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "out", "site", "tests", "website")
+    shutil.copytree(ROOT, source, ignore=left_out)
     venv.create(home, with_pip=True)
     paths = sysconfig.get_paths("venv", {"base": home, "platbase": home})
     work.mkdir()

@@ -6,10 +6,8 @@ from itertools import pairwise
 
 import papermill
 import pytest
-from lessons import BASICS, FOLDER, NUMBERED, answers, code_cells, read, tagged
+from lessons import BENCHMARKS, COURSE, FOLDER, NUMBERED, answers, code_cells, read, tagged
 
-BENCHMARKS = sorted(FOLDER.glob("benchmarks/*.ipynb"))
-COURSE = [NUMBERED[0], *BASICS, *NUMBERED[1:]]
 WITH_EXERCISES = [lesson for lesson in COURSE if not lesson.name.startswith(("06", "07"))]
 
 

@@ -13,15 +13,14 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from lessons import BENCHMARKS, COURSE, NUMBERED
 from links import dead_links
 from playwright.sync_api import expect, sync_playwright
 
 import recipes
 
 ROOT = Path(__file__).parents[1]
-FIRST, *NUMBERED = sorted(ROOT.glob("notebooks/[0-9]*.ipynb"))
-COURSE = [FIRST, *sorted(ROOT.glob("notebooks/basics/*.ipynb")), *NUMBERED]
-NOTEBOOKS = [*COURSE, *sorted(ROOT.glob("notebooks/benchmarks/*.ipynb"))]
+NOTEBOOKS = COURSE + BENCHMARKS
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 PHONE, LAPTOP = {"width": 360, "height": 740}, {"width": 1440, "height": 900}
 
@@ -161,6 +160,7 @@ def test_the_zip_has_every_notebook_with_what_it_links_to(site, tmp_path):
 def browser():
     if not CHROMIUM:
         pytest.skip("the site was not opened in a browser: there is no chromium on PATH")
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
 
@@ -282,8 +282,9 @@ def test_search_finds_a_lesson_a_page_of_the_manual_and_a_function(origin, read,
         page.locator(".sidebar-search").fill(query)
         page.keyboard.press("Enter")
         page.wait_for_url(f"**/search.html?q={query}*")
-        expect(page.locator(".search-summary")).to_contain_text("Search finished", timeout=30_000)
-        page.wait_for_load_state("networkidle" if origin == "server" else "load")
+        expect(page.locator(".search-summary")).to_contain_text("Search finished")
+        if origin == "server":  # it fetches an excerpt for each result, and leaving early would make that an error
+            page.wait_for_function("[...document.querySelectorAll('ul.search li')].every((li) => li.children[1])")
         page.locator(f"ul.search a[href*='{wanted}']").first.click()
         page.wait_for_url(f"**/{wanted}*")
         expect(page.locator("article")).to_contain_text(query)
