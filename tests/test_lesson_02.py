@@ -50,7 +50,8 @@ def test_under_nbval(tmp_path):
 
 @pytest.mark.slow
 def test_the_closing_cell_runs_alone_in_a_fresh_kernel(tmp_path):
-    run_closing_cell(LESSON, tmp_path)
+    original, pruned = Report.load(run_closing_cell(LESSON, tmp_path) / "my-sparse-model").rows
+    assert min(original.metrics["accuracy"], pruned.metrics["accuracy"]) > 0.8 and pruned.bytes < original.bytes / 6
 
 
 @pytest.mark.slow
