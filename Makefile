@@ -12,9 +12,8 @@ INC := $(CURDIR)/.venv-inc/bin
 INC_PIP := "$(INC)/python" -m pip install --quiet --no-warn-conflicts --constraint requirements-inc.lock
 INC_KERNEL := .venv/share/jupyter/kernels/recipes-inc/kernel.json
 KATEX := website/node_modules/.package-lock.json
-# Most tests use tiny models, which one core runs as fast as two. The lessons use real ones, and get every core.
+# Most tests use tiny models, which one core runs as fast as two. The lessons' closing cells get every core.
 TWO_WORKERS := --numprocesses 2 --dist loadfile
-LESSON_TESTS := tests/test_basics.py $(wildcard tests/test_lesson_*.py)
 export PATH := $(BIN):$(PATH)
 
 ifneq ($(wildcard ../shared/data),)
@@ -75,8 +74,8 @@ check: lint
 
 # Without Node.js and KaTeX, the tests of the site are skipped, and say so.
 test: lint setup-inc $(if $(shell command -v npm),$(KATEX))
-	"$(BIN)/pytest" $(TWO_WORKERS) $(addprefix --ignore=,$(LESSON_TESTS))
-	"$(BIN)/pytest" $(LESSON_TESTS)
+	"$(BIN)/pytest" $(TWO_WORKERS) -k "not closing_cell"
+	"$(BIN)/pytest" -k closing_cell
 	"$(INC)/pytest" tests/inc
 
 notebooks: setup-inc
