@@ -64,5 +64,6 @@ html_js_files = ["site.js"]
 html_favicon = html_logo = "static/logo.svg"
 html_math_renderer = "katex"
 html_copy_source = False
+html_use_index = False
 html_show_copyright = False
 copybutton_selector = "div:not(.output) > div.highlight > pre"
