@@ -2,7 +2,9 @@
 
 import os
 import sys
+from functools import partialmethod
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -20,7 +22,10 @@ def rows():
 
 def movement(model, batch_size, out=None):
     settings = {"steps": 16, "learning_rate": 1e-3, "calibration_tokens": 1000}
-    return prune_model(model, rows(), 0.3, method="movement", batch_size=batch_size, out=out, **settings).model
+    # With its default epsilon, Adam turns the rounding of a gradient near zero into a visible step, and two processes
+    # round differently from one.
+    with mock.patch("torch.optim.Adam.__init__", partialmethod(torch.optim.Adam.__init__, eps=1e-6)):
+        return prune_model(model, rows(), 0.3, method="movement", batch_size=batch_size, out=out, **settings).model
 
 
 def fine_tuning(model, batch_size, out=None):
