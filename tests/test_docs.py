@@ -14,6 +14,7 @@ import pytest
 import scipy
 import torch
 import transformers
+from lessons import BENCHMARKS, COURSE
 from links import dead_links
 from test_methods import METHODS
 from tiny import make_model
@@ -24,7 +25,6 @@ from recipes.training import Examples, training_arguments
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LESSONS = [*ROOT.glob("notebooks/[0-9]*.ipynb"), *ROOT.glob("notebooks/basics/*.ipynb")]
 BLOCKS = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 SMALLER = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "my-model",
@@ -115,12 +115,12 @@ def test_the_code_of_a_page_runs(page, trained, tokenizer, sample, tmp_path):
 
 
 def test_no_link_is_dead():
-    assert not dead_links([*PAGES, *LESSONS, *ROOT.glob("notebooks/benchmarks/*.ipynb")])
+    assert not dead_links([*PAGES, *COURSE, *BENCHMARKS])
 
 
 def test_the_readme_lists_every_page_and_lesson():
     listed = (ROOT / "README.md").read_text(encoding="utf-8")
-    wanted = [path.relative_to(ROOT).as_posix() for path in (*PAGES[1:], *LESSONS)]
+    wanted = [path.relative_to(ROOT).as_posix() for path in (*PAGES[1:], *COURSE)]
     assert not [name for name in wanted if f"]({name})" not in listed]
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from lessons import BENCHMARKS, COURSE, NUMBERED
-from links import dead_links
+from links import dead_links, prose
 from playwright.sync_api import expect, sync_playwright
 
 import recipes
@@ -77,10 +77,6 @@ def page_of(path):
 def cells(notebook, tag=None):
     found = json.loads(notebook.read_bytes())["cells"]
     return [cell for cell in found if tag is None or tag in cell["metadata"].get("tags", ())]
-
-
-def prose(notebook):
-    return "\n".join("".join(cell["source"]) for cell in cells(notebook) if cell["cell_type"] == "markdown")
 
 
 def small_repository(root, text):
@@ -249,7 +245,7 @@ def test_a_page_shows_all_that_its_notebook_has(notebook, seen):
     assert facts["folded"] == text.count("<details>")
     assert facts["solutions_with_code"] >= len(cells(notebook, "solution"))
     assert facts["slider_notes"] == len(cells(notebook, "slider"))
-    formulas = re.findall(r"\$\$.+?\$\$|\$.+?\$", re.sub(r"```.*?```|`.*?`", "", text, flags=re.DOTALL), re.DOTALL)
+    formulas = re.findall(r"\$\$.+?\$\$|\$.+?\$", re.sub(r"`.*?`", "", text, flags=re.DOTALL), re.DOTALL)
     assert facts["formulas"] == len(formulas) and facts["maths_font"] == bool(formulas)
 
 
