@@ -102,6 +102,7 @@ def says(report, words):
     return words in " ".join(report.notes)
 
 
-def one_class(sample):
-    """Training rows on which a model that always gives one answer looks as good as the original."""
-    return sample["train"].filter(lambda row: row["label"] == 1)
+def always_positive(model):
+    model.classifier.weight.data.zero_()
+    model.classifier.bias.data = torch.tensor([-5.0, 5.0])
+    return model

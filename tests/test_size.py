@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from searching import DISCRETE, TASKS, chosen, one_class, output_error, says, task_case
+from searching import DISCRETE, TASKS, always_positive, chosen, output_error, says, task_case
 from serving import served
 from tiny import make_model, snapshot
 
@@ -20,7 +20,7 @@ from recipes import InputError, storage
 from recipes.cli import main
 from recipes.goals.job import open_workspace
 from recipes.goals.search import Trial
-from recipes.goals.size_stages import QUANTIZED, best_file
+from recipes.goals.size_stages import QUANTIZED, Stages, best_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::recipes.errors.AccuracyWarning")
 STAGES = ["pruned", "taught", "rounded", "mended"]  # as report.json names them
@@ -39,7 +39,7 @@ def compress(model, out, data="sample", **options):
 def test_the_report_is_of_the_one_file_which_loads_alone_and_can_be_served(trained, out, cache, tokenizer, sample):
     recipes.compress(trained, "sample", out=out)
     report = compress(trained, out)
-    assert report["original"].metrics["accuracy"] > 0.95 and report["size"].change >= -0.02
+    assert report["original"].metrics["accuracy"] > 0.95 and report.verdict == "met"
     assert report == recipes.Report.load(out) and "x smaller than" in str(report)
     assert report["size"].bytes == (out / "model.h5").stat().st_size == chosen(report)["bytes"]
     assert sum(row.bytes for row in storage.describe(out / "model.h5")) < report["original"].bytes / 15
@@ -138,9 +138,16 @@ def test_if_no_trial_passes_the_result_is_seven_bits(out, tokenizer, sample):
 
 
 @pytest.mark.slow
-def test_a_file_that_plainly_misses_on_the_held_out_rows_gives_way_to_a_finer_one(trained, sample, out):
-    report = compress(trained, out, one_class(sample)[:]["text"], eval_data=sample["validation"])
-    assert says(report, "was rejected") and report["size"].change >= -0.02
+def test_a_file_that_plainly_misses_on_the_held_out_rows_gives_way_to_a_finer_one(trained, model, out, monkeypatch):
+    """The search is real, and then its best file is replaced by one that gets half of the reviews wrong."""
+
+    def spoilt(stages, run=Stages.run):
+        storage.save(always_positive(model), stages.search.file((best := run(stages)).number))
+        return best
+
+    monkeypatch.setattr(Stages, "run", spoilt)
+    report = compress(trained, out)
+    assert says(report, "was rejected") and report.verdict == "met", report
 
 
 def test_a_model_h5_of_the_users_own_is_not_replaced(out):
@@ -184,7 +191,7 @@ def test_a_kill_or_a_full_disk_in_any_stage_leaves_out_as_it_was_and_the_finishe
             break
         except OSError:
             assert snapshot(out) == before
-    assert report.candidates[0]["seconds"] == first["seconds"] and report["size"].change >= -0.02
+    assert report.candidates[0]["seconds"] == first["seconds"] and report.verdict == "met"
     assert list(dict.fromkeys(one["stage"] for one in report.candidates)) == STAGES
     assert saved[::2] == saved[1::2] and len(set(saved)) == len(saved) // 2  # no finished trial was made again
 

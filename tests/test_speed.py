@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from searching import NEURONS, TASKS, chosen, one_class, output_error, redundant, says, task_case
+from searching import NEURONS, TASKS, always_positive, chosen, output_error, redundant, says, task_case
 from serving import served
 from tiny import WIDTH, make_model, snapshot
 
@@ -18,6 +18,7 @@ from recipes import InputError, storage
 from recipes.goals.job import open_workspace
 from recipes.goals.search import Trial
 from recipes.goals.speed import fastest, propose
+from recipes.goals.students import Students
 from recipes.models import load_checkpoint
 from recipes.models.shapes import Shape, blank, shape_of
 
@@ -49,7 +50,7 @@ def fell_back(report, out, reason):
 @pytest.mark.slow
 def test_the_student_keeps_the_accuracy_and_the_report_is_of_its_file_which_can_be_pruned_again(wide, out, cache):
     report = compress(wide, out)
-    assert report["original"].metrics["accuracy"] > 0.95 and report["speed"].change >= -0.02
+    assert report["original"].metrics["accuracy"] > 0.95 and report.verdict == "met"
     assert report == recipes.Report.load(out) and "Pruned to" in str(report)
     int8 = recipes.compress(wide, "sample", out=out.with_name("int8"))["int8"]
     assert report["speed"].bytes == (out / "model.onnx").stat().st_size < 0.5 * int8.bytes
@@ -109,12 +110,13 @@ def test_a_float_layer_may_be_pruned_to_too_few_rows_to_quantize(tokenizer, samp
 
 
 @pytest.mark.slow
-def test_a_student_that_plainly_misses_on_the_held_out_rows_is_not_delivered(wide, sample, out):
-    """The training rows are one review with different punctuation, from which a student can learn only one answer."""
-    row = one_class(sample)[0]
+def test_a_student_that_plainly_misses_on_the_held_out_rows_is_not_delivered(wide, sample, out, monkeypatch):
+    """A student that always says "positive" passes on one such review, repeated, and gets half of all reviews wrong."""
+    monkeypatch.setattr(Students, "distil", lambda _, student, *args, **kwargs: always_positive(student))
+    row = next(row for row in sample["train"] if row["label"] == 1)
     rows = [row | {"text": row["text"] + "".join(marks)} for marks in itertools.product([" .", " ,"], repeat=8)]
     report = compress(wide, out, rows, eval_data=sample["validation"])
-    assert report.verdict == "met" and fell_back(report, out, "points on the held-out ones")
+    assert fell_back(report, out, "points on the held-out ones") and report.verdict == "met", report
 
 
 def test_too_few_minutes_are_refused_with_the_minimum(trained, out):
@@ -155,7 +157,7 @@ def test_a_kill_or_a_full_disk_leaves_out_as_it_was_and_the_finished_trials_coun
     assert snapshot(out) == before
     report = compress(wide, out)
     assert report.candidates[0]["seconds"] == first["seconds"] and len(report.candidates) > 1
-    assert report["speed"].change >= -0.02 and "pruned.h5" in report.files
+    assert report.verdict == "met" and "pruned.h5" in report.files
 
 
 # What is proposed next
