@@ -44,13 +44,17 @@ def brief_timing(monkeypatch):
 
 @pytest.fixture
 def short_search(monkeypatch):
-    """Steps and trials end a search, and its weights price a shape, so no student follows the machine's timings."""
+    """Steps and trials end a search, and weights and bytes stand for time, so no result follows the clock."""
 
     def by_weights(model, *_):
         cost = weight_count(head_size(model.config))
         cost.prices[[10, 12]] = cost.prices[[5, 8]]  # as dear where only the first token is computed
         return cost
 
+    def by_bytes(search, student):
+        return (search.job.draft / "model.onnx").stat().st_size / student.backend.size()
+
+    monkeypatch.setattr("recipes.goals.search.Search._speed", by_bytes)
     monkeypatch.setattr("recipes.goals.speed.measure_latency", by_weights)
     monkeypatch.setattr("recipes.training.cached_teacher.MOST_STEPS", 30)
     monkeypatch.setattr("recipes.goals.speed.MOST_TRIALS", 2)
