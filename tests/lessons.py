@@ -18,6 +18,7 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 NUMBERED = sorted(FOLDER.glob("[0-9][0-9]_*.ipynb"))
 BASICS = sorted(FOLDER.glob("basics/*.ipynb"))
 BENCHMARKS = sorted(FOLDER.glob("benchmarks/*.ipynb"))
+COOKBOOK = sorted(FOLDER.glob("cookbook/*.py"))
 COURSE = [NUMBERED[0], *BASICS, *NUMBERED[1:]]
 SMALL = "google/bert_uncased_L-2_H-128_A-2"
 OPTIONS = {"progress_bar": False, "execution_timeout": 900}  # seconds for one cell
