@@ -37,6 +37,7 @@ dependencies:
   - transformers >=5.17,<6
   - ipywidgets >=8.1,<9
   - jupyterlab >=4.2,<5
+  - jupytext >=1.17,<2
   - papermill >=2.6,<3
   - pip:
       - constriction >=0.5,<0.6

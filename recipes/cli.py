@@ -173,7 +173,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out-dir", metavar="DIR", help="where NAME_quantized.pth goes (default: LOGDIR/quantized)")
     add("--out-model", metavar="FILE", help="the file to write, in place of that")
 
-    notebooks = bare_command("notebooks", "Copy the notebooks and the manual to a folder. No file is overwritten.")
+    notebooks = bare_command("notebooks", "Copy the lessons, cookbook and manual to a folder, overwriting nothing.")
     notebooks.add_argument("folder", metavar="DIR", help="the folder to copy them to")
     return parser
 

@@ -1,4 +1,4 @@
-"""Copy the notebooks out of the installed package, with the manual that they link to and the INC lock file."""
+"""Copy the lessons and the cookbook out of the installed package, with the manual and the INC lock file."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _README = """\
 
 Install the package with its `notebooks` extra, run `jupyter lab` here, and start with
 [notebook 00](00_your_own_model.ipynb). The manual is in `docs`, from [choosing a recipe](docs/choosing.md) on.
+[The cookbook](cookbook/README.md) has scripts to paste into your own project.
 
 Notebook 03 needs an environment of its own, on Python 3.11 or 3.12. `requirements-inc.lock` has its versions, and
 [the manual](docs/qat.md#two-environments) has the commands to run in this folder.
@@ -51,7 +52,7 @@ def _source() -> Path:
 def _contents(source: Path) -> dict[str, bytes]:
     """In the copy the notebooks are at the top, and the benchmarks and the source are left out, so links change."""
     contents = {path.name: path.read_bytes() for path in sorted(source.glob("requirements-inc.*"))}
-    for pattern in ("[0-9]*.ipynb", "basics/*.ipynb", "diagrams/*.svg"):
+    for pattern in ("[0-9]*.ipynb", "basics/*.ipynb", "cookbook/*.py", "cookbook/README.md", "diagrams/*.svg"):
         for path in sorted(source.glob(f"notebooks/{pattern}")):
             name = path.relative_to(source / "notebooks").as_posix()
             contents[name] = _LEFT_OUT.sub(rb"\1", path.read_bytes()).replace(b"../docs/", b"docs/")

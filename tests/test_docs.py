@@ -115,7 +115,7 @@ def test_the_code_of_a_page_runs(page, trained, tokenizer, sample, tmp_path):
 
 
 def test_no_link_is_dead():
-    assert not dead_links([*PAGES, *COURSE, *BENCHMARKS])
+    assert not dead_links([*PAGES, *COURSE, *BENCHMARKS, ROOT / "notebooks/cookbook/README.md"])
 
 
 def test_the_readme_lists_every_page_and_lesson():

@@ -14,6 +14,7 @@ from pathlib import Path
 import papermill
 import pytest
 import yaml
+from lessons import COOKBOOK
 from links import dead_links
 
 from recipes import Report
@@ -29,6 +30,7 @@ def test_the_copied_notebooks_have_their_manual_and_lock_file(tmp_path):
     assert all(json.loads((folder / name).read_bytes())["cells"] for name in LESSONS)
     assert (folder / "requirements-inc.lock").read_bytes() == (ROOT / "requirements-inc.lock").read_bytes()
     assert len(list(folder.glob("basics/*.ipynb"))) == len(list(ROOT.glob("notebooks/basics/*.ipynb"))) > 0
+    assert [(folder / "cookbook" / path.name).read_bytes() for path in COOKBOOK] == [x.read_bytes() for x in COOKBOOK]
     assert not dead_links([*folder.rglob("*.ipynb"), *folder.rglob("*.md")])
 
 
@@ -79,7 +81,7 @@ def test_the_wheel_compresses_and_gives_notebooks_that_run_outside_the_checkout(
     assert Report.load(work / "small").verdict == "met"
     run("recipes", "notebooks", ".")
     assert sorted(path.name for path in work.glob("*.ipynb")) == LESSONS and (work / "docs" / "qat.md").exists()
-    assert not dead_links([*work.glob("*.ipynb"), *work.glob("basics/*.ipynb")])
+    assert not dead_links([*work.glob("*.ipynb"), *work.glob("basics/*.ipynb"), work / "cookbook" / "README.md"])
     settings = {"model_name": str(trained), "eval_rows": 150}
     papermill.execute_notebook(work / LESSONS[0], work / "prepared.ipynb", settings, prepare_only=True)
     run("python", "-m", "ipykernel", "install", "--sys-prefix", "--name", "wheel")

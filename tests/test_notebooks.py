@@ -42,6 +42,7 @@ def test_a_lesson_opens_with_its_aims_and_ends_with_papers_and_the_next_lesson(p
     assert all(f"**{each}.**" in first for each in ("What you will learn", "What you need first", "How long it takes"))
     assert re.search(r'^# %pip install .*torch=={version\("torch"\)}', code_cells(notebook)[0].source, re.MULTILINE)
     assert last.startswith("## Read next") and last.count("](https://") >= 2 and f"{following.name})" in last
+    assert re.search(r"cookbook/\w+\.py\)", last), "it must link to its recipe"
 
 
 @each(WITH_EXERCISES)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from lessons import BENCHMARKS, COURSE, NUMBERED
+from lessons import BENCHMARKS, COOKBOOK, COURSE, NUMBERED
 from links import dead_links, prose
 from playwright.sync_api import expect, sync_playwright
 
@@ -140,7 +140,7 @@ def site(tmp_path_factory):
 
 
 def test_every_page_and_notebook_is_on_the_site(site):
-    wanted = [*NOTEBOOKS, *ROOT.glob("docs/*.md"), ROOT / "docs/glossary.md"]
+    wanted = [*NOTEBOOKS, *COOKBOOK, *ROOT.glob("docs/*.md"), ROOT / "docs/glossary.md"]
     assert not [path.name for path in wanted if not (site / page_of(path)).is_file()]
 
 
@@ -258,7 +258,7 @@ def test_the_learning_path_and_the_next_links_go_through_the_course_in_order(rea
     for name in wanted:
         page.wait_for_url((site / name).as_uri())
         page.locator("a.next-page").dispatch_event("click")
-    page.wait_for_url("**/docs/*.html")
+    page.wait_for_url("**/cookbook/README.html")
 
 
 def test_the_menu_opens_on_a_phone(read):
@@ -292,6 +292,16 @@ def test_a_copy_button_copies_its_cell(read, served):
     page.locator(".tag_parameters button.copybtn").click()
     [cell] = cells(NUMBERED[0], "parameters")
     assert page.evaluate("navigator.clipboard.readText()").strip() == "".join(cell["source"]).strip()
+
+
+def test_a_recipe_is_copied_and_downloaded_whole(read, served):
+    page = read(page_of(COOKBOOK[0]), served)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.locator(".highlight-python button.copybtn").click()
+    assert page.evaluate("navigator.clipboard.readText()").strip() == COOKBOOK[0].read_text(encoding="utf-8").strip()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download this recipe").click()
+    assert download.value.path().read_bytes() == COOKBOOK[0].read_bytes()
 
 
 def test_a_solution_is_hidden_until_it_is_clicked(read):

@@ -36,7 +36,7 @@ def build(root: Path, out: Path) -> bool:
         source = Path(scratch, "source").resolve()
         gather(root, source)
         shutil.make_archive(str(out / "course"), "zip", source)
-        for notebook in source.rglob("*.ipynb"):  # for the link that downloads it
+        for notebook in (*source.rglob("*.ipynb"), *source.glob("notebooks/cookbook/*.py")):  # for their download links
             copy_file(notebook.relative_to(source), source, out)
         write_home_page(root, source)
         write_api_page(root, source)

@@ -4,6 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import jupytext
 from docutils import nodes
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
@@ -21,7 +22,12 @@ SLIDER_NOTE = '<p class="slider-note">This slider moves when you run the noteboo
 def prepare_source(app: Sphinx, docname: str, source: list[str]) -> None:
     """Turn a Python file into a page that shows it, and put a note under each slider of a notebook."""
     path = Path(app.env.doc2path(docname, base=False))
-    if path.suffix == ".py":
+    if path.match("cookbook/*.py"):  # its introduction, and then the whole script under one copy button
+        introduction = next(
+            c.source for c in jupytext.reads(source[0], "py:percent").cells if c.cell_type == "markdown"
+        )
+        source[0] = f"{introduction}\n\n``````python\n{source[0]}``````\n"
+    elif path.suffix == ".py":
         settings = "---\norphan: true\nno-search: true\nhide-toc: true\n---"
         code = highlight(source[0], PythonLexer(), HtmlFormatter(lineanchors="line"))
         source[0] = f"{settings}\n# `{path.as_posix()}`\n\n``````{{raw}} html\n<div>{code}</div>\n``````\n"

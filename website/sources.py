@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-PAGES = ("README.md", "docs/*.md", "notebooks/*.ipynb", "notebooks/[!.]*/*.ipynb")
+PAGES = ("README.md", "docs/*.md", "notebooks/*.ipynb", "notebooks/[!.]*/*.ipynb", "notebooks/cookbook/*.md")
 LINK = re.compile(r"""(?:\]\(|<img [^>]*src=")([^)"#\s]+)""")
 PUBLIC_NAME = re.compile(r"`(recipes(?:\.\w+)+)`")
 API_HEADER = """\

@@ -10,7 +10,7 @@
 #
 # Use this when you need a far smaller model, and have many thousands of texts. They need no labels, since the student
 # learns the teacher's softened probabilities (Hinton et al., 2015). The two may have different tokenizers. The default
-# student, BERT-Tiny, trains in minutes but may lose ten points; MiniLM trains ten times as long and loses much less.
+# student, BERT-Tiny, trains in minutes but is weak. A larger one, such as MiniLM, takes longer and loses less.
 # `OUT` is an ordinary transformers folder, so `onnx_int8.py` can take it further.
 
 # %%

@@ -8,7 +8,7 @@
 #
 #     python prune_heads.py MODEL OUT --data texts.csv --keep 0.6
 #
-# Whole heads and feed-forward neurons go, so the matrices are smaller and the model is faster on any hardware. They
+# Whole heads and feed-forward neurons go, so the matrices are smaller, and ordinary kernels run them faster. They
 # are ranked by a first-order estimate of their effect on the logits (Michel et al., 2019). Least squares then lets
 # the others make up for them (Kwon et al., 2022). It needs a few hundred texts, with no labels and no training; to
 # remove more than half, fine-tune afterwards. A config can't describe the new shapes, so open `OUT` with `load`.

@@ -11,7 +11,7 @@
 # Use this when dynamic int8 changes too many predictions. Most of the error often comes from a few layers whose inputs
 # have outliers. This quantizes one layer at a time, in simulation, and ranks the layers by how far the logits move.
 # The worst stay in float in `OUT/model.onnx`, which is called mixed precision. Each of them takes four times the bytes
-# and about three times as long. The ranking takes one pass over 16 texts for each layer, and needs no labels.
+# and several times as long. The ranking takes one pass over 16 texts for each layer, and needs no labels.
 
 # %%
 import argparse
