@@ -27,7 +27,7 @@ LOADED_BY_OTHERS = {"accelerate", "onnxscript"}  # by the Trainer, and by PyTorc
 
 def header(path):
     """The requirements in the PEP 723 block."""
-    block = re.match(r"# /// script\n(.*?)# ///\n", path.read_text(encoding="utf-8"), re.DOTALL)[1]
+    block = re.search(r"# /// script\n(.*?)# ///\n", path.read_text(encoding="utf-8"), re.DOTALL)[1]
     return list(map(Requirement, tomllib.loads(re.sub("(?m)^# ?", "", block))["dependencies"]))
 
 
@@ -78,10 +78,11 @@ def test_the_header_lists_what_is_imported_at_versions_that_are_tested(path):
 
 @each_recipe
 def test_a_recipe_is_a_short_notebook_that_the_index_lists(path):
-    cells = jupytext.read(path).cells
+    cells, kernel = (notebook := jupytext.read(path)).cells, notebook.metadata.kernelspec.name
+    assert kernel == "python3"  # without a name, jupytext may choose the kernel of Intel Neural Compressor
     assert [cell.cell_type for cell in cells] == ["code", "markdown", "code", "code", "code"]
     assert cells[1].source.startswith("# ") and f"    python {path.name} " in cells[1].source
-    assert len(path.read_bytes().splitlines()) <= 150
+    assert len(path.read_bytes().splitlines()) <= 155
     assert f"]({path.name})" in path.with_name("README.md").read_text(encoding="utf-8")
 
 
@@ -114,6 +115,5 @@ def test_onnx_int8_agrees_with_distilbert_on_sst2(run, real_data):
 @pytest.mark.slow
 def test_a_recipe_runs_as_a_notebook_whose_kernel_has_arguments_of_its_own(tmp_path):
     notebook = jupytext.read(FOLDER / "cookbook" / "serve_onnx.py")
-    options = {"kernel_name": "python3", "language": "python", "cwd": tmp_path}
-    done = papermill.execute_notebook(notebook, tmp_path / "done.ipynb", **options, **OPTIONS)
+    done = papermill.execute_notebook(notebook, tmp_path / "done.ipynb", cwd=tmp_path, **OPTIONS)
     assert "After" in "".join(output.get("text", "") for output in done.cells[-1].outputs)

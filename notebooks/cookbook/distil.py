@@ -1,3 +1,8 @@
+# ---
+# jupyter:
+#   kernelspec: {display_name: Python 3, language: python, name: python3}
+# ---
+
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["pandas>=2.2", "torch>=2.12", "transformers>=5.17"]

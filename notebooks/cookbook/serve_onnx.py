@@ -1,3 +1,8 @@
+# ---
+# jupyter:
+#   kernelspec: {display_name: Python 3, language: python, name: python3}
+# ---
+
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["huggingface-hub>=1.5", "numpy>=1.26", "onnxruntime>=1.23", "tokenizers>=0.22"]

@@ -1,3 +1,8 @@
+# ---
+# jupyter:
+#   kernelspec: {display_name: Python 3, language: python, name: python3}
+# ---
+
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["h5py>=3.12", "numpy>=1.26", "scipy>=1.13", "torch>=2.12", "transformers>=5.17"]
