@@ -136,4 +136,4 @@ def main(argv: list[str] | None) -> None:
 
 
 if __name__ == "__main__":
-    main([] if "ipykernel" in sys.modules else None)  # in a notebook, put your arguments in this list
+    main([] if "get_ipython" in globals() else None)  # in a notebook, put your arguments in this list
