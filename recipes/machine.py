@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import platform
@@ -48,6 +49,12 @@ def total_memory() -> int:
 def free_memory() -> int:
     """Bytes that this process may still take, within a container's limit."""
     return max(min(int(psutil.virtual_memory().available), total_memory() - psutil.Process().memory_info().rss), 0)
+
+
+def release_memory() -> None:
+    """Give freed memory back to the system. glibc keeps it, and tensors of ever new sizes can't reuse the gaps."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroup_limits(controller: str, *names: str) -> list[list[int]]:

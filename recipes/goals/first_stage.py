@@ -17,7 +17,7 @@ TIME_SHARE = 0.015  # of the search, for one fit
 EASY_KEPT = 0.25  # of the half of the augmented texts that the n-grams are surest of, what the student still sees
 _LEAST_SECONDS, _CLASSES_A_SECOND = 4, 25  # a fit that is cut shorter than these allow is sure of the wrong rows
 _PRODUCTS_A_SECOND = 3_000_000  # tokens times classes, of the teacher's answers, that a fit has time to converge on
-_WORTH_A_STAGE = 0.3  # the share of the rows that they must answer, for a quarter of the drop that is allowed
+_WORTH_A_STAGE = 0.25  # the share of the rows that they must answer
 
 
 def fitting_seconds(search: Search) -> float:
@@ -26,8 +26,11 @@ def fitting_seconds(search: Search) -> float:
 
 
 @progress.waiting("Fitting the n-grams")
-def fit(search: Search, bound: DropBound) -> bool:
-    """Write the file of the n-grams. If they answer enough rows, the student's new text is mostly of the other kind."""
+def fit(search: Search, bound: DropBound) -> float:
+    """Write the file of the n-grams, and return the share of the rows that they can answer for a quarter of the drop.
+
+    If that is enough, the student's new text is from now on mostly of the kind that they can't.
+    """
     job, students, rule = search.job, search.students, rule_for(search.job)
     seconds = fitting_seconds(search)
     labels, products = students.augmentation.labels, 0
@@ -45,7 +48,11 @@ def fit(search: Search, bound: DropBound) -> bool:
         return np.where(confidence <= np.median(confidence), 1, EASY_KEPT)
 
     logits = job.original.using(path).predict(search.rows, 32, "Evaluating")
-    sure = (confidence := rule.confidence(logits)) > np.quantile(confidence, 1 - _WORTH_A_STAGE)
-    useful = bound.estimate(np.where(sure[:, None], logits, bound.original)) <= job.allowed / 4
-    students.augmentation.chances = hard if useful else None
-    return useful
+    confidence, answered = rule.confidence(logits), 0.0
+    for share in np.arange(0.05, 0.95, 0.05):
+        sure = confidence > np.quantile(confidence, 1 - share)
+        if bound.estimate(np.where(sure[:, None], logits, bound.original)) > job.allowed / 4:
+            break
+        answered = float(share)
+    students.augmentation.chances = hard if answered >= _WORTH_A_STAGE else None
+    return answered

@@ -15,6 +15,7 @@ import numpy as np
 from recipes.goals.curve import rule_for
 from recipes.goals.job import Job
 
+FEWEST_TO_MATCH = 200  # tuning rows. A cascade needs as many, to calibrate its stages and place its thresholds.
 _QUANTILES = 0.05, 0.1, 0.2, 0.35, 0.6  # the ends of the ranges, which are narrow where most answers change
 
 

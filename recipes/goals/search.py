@@ -16,17 +16,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
 
 from recipes import files, progress, storage
 from recipes.goals import output, training_rows
+from recipes.goals.drop import DropBound
 from recipes.goals.estimate import estimated_drop
 from recipes.goals.job import Job
+from recipes.goals.matching import FEWEST_TO_MATCH, matched
 from recipes.goals.students import Students
 from recipes.measure import Predictor, time_predictors
 from recipes.models.shapes import shape_of
+from recipes.tasks import ClassTask
 
 FEWEST_ROWS = 16  # to tune on; a student needs three times as many to learn from
+_HISTORY = "history"
 _TIMED_ROWS = 64
 _WORST = 1000.0  # the drop share of a candidate whose outputs are not finite, since JSON has no infinity
 
@@ -43,6 +48,11 @@ class Trial:
     step_size: float = 0  # if it is quantized
     speed: float = 0  # over that of the unpruned int8 file, if it was timed
     shape: dict[str, Any] | None = None  # likewise
+
+    @property
+    def name(self) -> str:
+        """Of its files, without the suffix, if it is in the search's first history."""
+        return f"{_HISTORY}-{self.number}"
 
     @property
     def passed(self) -> bool:
@@ -66,8 +76,7 @@ class Search:
         self.has_rows = count >= FEWEST_ROWS and bool(self.texts)
         self.evaluating = 0.0  # the seconds that `record` takes
         self.start = job.model if job.student is None else job.student  # what the first student is made from
-        self.drop: Callable[[Trial, np.ndarray], float] | None = None  # from its outputs, in place of the estimate
-        self.resume("history")
+        self.resume(_HISTORY)
 
     def resume(self, history: str) -> None:
         """Go on from the trials under this name, in the time that they have left. A damaged history has none."""
@@ -85,6 +94,29 @@ class Search:
         )
         self.evaluating, self._last_trial = evaluating, time.monotonic()
         self.seconds = self.left + self.spent
+
+    def begin_with_test(self, evaluating: float) -> tuple[DropBound, datasets.Dataset, DropBound]:
+        """``begin``, with half of the tuning rows kept back to test the result.
+
+        Returns the bound on the drop for the search's half, and the test's rows with theirs.
+        """
+        job, task = self.job, self.job.original.task
+        match = len(self.rows) >= FEWEST_TO_MATCH and isinstance(task, ClassTask)
+        self.rows, rows = training_rows.halves(task, self.rows)
+        original = job.workspace.remember("test-reference", lambda: job.original.predict(rows, what="Tuning"))
+        self.begin(evaluating)
+        self._hand_over_labels()
+        if match:
+            self.rows, self.reference = matched(job, "search-spliced", self.rows, self.reference)
+            rows, original = matched(job, "test-spliced", rows, original)
+        return DropBound.of(job, self.rows, self.reference, match), rows, DropBound.of(job, rows, original, match)
+
+    def _hand_over_labels(self) -> None:
+        """Let the students learn from the labels, unless the tuning rows show that the original doesn't share them."""
+        task = self.job.original.task
+        labels = training_rows.label_matrix(task, self.training, len(self.texts)) if self.job.labelled else None
+        if labels is not None and training_rows.label_matrix(task, self.rows, 0) is not None:
+            self.students.augmentation.labels = None if task.doubt(self.rows, self.reference, "") else labels
 
     @property
     def spent(self) -> float:
@@ -116,8 +148,12 @@ class Search:
         share: float,
         step_size: float = 0,
         export: Callable[[Any, Path], Path] | None = None,
+        drop: Callable[[Trial, np.ndarray], float] | None = None,
     ) -> Trial:
-        """Evaluate a candidate. With ``export``, which writes its ONNX file, that file is evaluated and timed."""
+        """Evaluate a candidate. With ``export``, which writes its ONNX file, that file is evaluated and timed.
+
+        ``drop`` judges it by its outputs, in place of ``estimated_drop``.
+        """
         job, number, started = self.job, len(self.trials) + 1, time.monotonic()
         size = storage.save(model, self.file(number)).stat().st_size
         trial = Trial(number, stage, share, bytes=size, step_size=step_size)
@@ -125,7 +161,7 @@ class Search:
         found = "too large"
         if not (step_size and job.max_mb and size > 1e6 * job.max_mb):
             candidate = job.original.using(export(model, self.file(number, ".onnx")) if export else model)
-            trial = self._estimated(trial, candidate)
+            trial = self._estimated(trial, candidate, drop)
             if export:
                 shape = json.loads(json.dumps(asdict(shape_of(model))))  # with lists, as the history gives it back
                 trial = replace(trial, speed=self._speed(candidate), shape=shape)
@@ -150,10 +186,10 @@ class Search:
         for suffix in (".h5", ".onnx"):
             self.file(trial.number, suffix).unlink(missing_ok=True)
 
-    def _estimated(self, trial: Trial, candidate: Predictor) -> Trial:
+    def _estimated(self, trial: Trial, candidate: Predictor, judge: Callable[..., float] | None) -> Trial:
         outputs = candidate.predict(self.rows, self.batch_size, "Evaluating")
-        if self.drop:
-            return replace(trial, drop_share=min(_WORST, self.drop(trial, outputs) / self.allowed))
+        if judge:
+            return replace(trial, drop_share=min(_WORST, judge(trial, outputs) / self.allowed))
         least_error = min((each.error for each in self.trials), default=1)
         task, labelled = self.job.original.task, self.job.labelled
         drop, error = estimated_drop(task, self.rows, outputs, self.reference, labelled, least_error)

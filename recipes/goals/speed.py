@@ -8,25 +8,30 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from recipes import progress, storage
+import datasets
+
+from recipes import machine, progress, storage
 from recipes.errors import InputError
-from recipes.goals import curve, int8, output, saved_curve, speed_trials, training_rows
+from recipes.goals import curve, int8, output, saved_curve, speed_trials
 from recipes.goals.curve import NGRAMS, ORIGINAL, Outputs, Point
 from recipes.goals.drop import ERROR_RATE, DropBound
 from recipes.goals.job import Job, Outcome
-from recipes.goals.matching import matched
+from recipes.goals.matching import FEWEST_TO_MATCH
 from recipes.goals.search import Search, Trial, trial_table
-from recipes.measure import time_predictors
 from recipes.models import find_encoder
 from recipes.models.blocks import DESCRIBED
-from recipes.tasks import ClassTask
 
-FEWEST_FOR_A_CASCADE = 200  # tuning rows, to match their margins, calibrate its stages and place its thresholds
 _ENOUGH_ROWS = 1000  # to test a drop of one point on
-_TUNING_SHARES = 0.05, 0.1  # of the time, for the original to read the tuning rows; and the most, to get enough
-_UNPRUNED = "so this is the result of the goal int8"
+_TUNING_SHARES = 0.035, 0.1  # of the time, for the original to read the tuning rows; and the most, to get enough
+
+
+class _Unpruned(Exception):
+    """Why the result is that of the goal int8, and what the user can do about it."""
+
+    def __init__(self, reason: str, advice: str = "", **tables: Any) -> None:
+        self.reason, self.advice, self.tables = reason, advice, tables
 
 
 def run(job: Job) -> Outcome:
@@ -35,82 +40,102 @@ def run(job: Job) -> Outcome:
         with saved_curve.opened(job.key, job.point) as (folder, points, trials, baseline):
             return _deliver(job, folder, points, points[job.point - 1], trials, baseline)
     baseline = int8.run(job)
-    int8_ms = curve.mean_ms(job, {ORIGINAL: job.draft / output.MODEL})[ORIGINAL] if job.max_ms else 0
-
-    def unpruned(reason: str, advice: str = "") -> Outcome:
+    int8_ms = curve.mean_ms(job, {ORIGINAL: job.draft / output.MODEL})[ORIGINAL]
+    try:
+        return _choose(job, _search(job, baseline, int8_ms), baseline)
+    except _Unpruned as why:
         if job.max_ms and int8_ms > job.max_ms:
-            raise InputError(f"{reason}, and int8 takes {int8_ms:.3g} ms. {advice or 'Raise max_ms.'}")
-        progress.notice(note := f"{reason}, {_UNPRUNED}. {advice}".strip())
-        return replace(baseline, notes=(*baseline.notes, note))
+            advice = why.advice or "Raise max_ms."
+            raise InputError(f"{why.reason}, and int8 takes {int8_ms:.3g} ms. {advice}") from None
+        progress.notice(note := f"{why.reason}, so this is the result of the goal int8. {why.advice}".strip())
+        return replace(baseline, notes=(*baseline.notes, note), **why.tables)
 
+
+class _Searched(NamedTuple):
+    """What is left of a search, without the teacher's cache."""
+
+    trials: list[Trial]
+    front: list[Point]
+    test_rows: datasets.Dataset
+    test: DropBound
+    tuning_rows: int
+
+
+def _new_search(job: Job, int8_ms: float) -> Search:
     if job.max_ms and int8_ms <= job.max_ms:
-        return unpruned("The whole model is within max_ms")
+        raise _Unpruned("The whole model is within max_ms")
     if job.student is None and find_encoder(job.model) is None:
-        return unpruned(f"Pruning takes only {DESCRIBED}", "Pass a pretrained model as student.")
+        raise _Unpruned(f"Pruning takes only {DESCRIBED}", "Pass a pretrained model as student.")
     if not job.max_drop and not job.max_ms:
-        return unpruned("No pruned model can promise max_drop=0")
-    curve.copy_graph(job.draft / output.MODEL, job.workspace.folder / f"{ORIGINAL}.onnx")
+        raise _Unpruned("No pruned model can promise max_drop=0")
     # The original has read the held-out rows by now. What is left is two passes that are no slower than int8.
-    row_seconds, int8_seconds = job.budget.row_seconds, _int8_row_seconds(job)
-    seconds = job.budget.left_to_search() + len(job.held_out) * (row_seconds - 2 * int8_seconds)
+    row_seconds = job.budget.row_seconds
+    seconds = job.budget.left_to_search() + len(job.held_out) * (row_seconds - 2 * int8_ms / 1000 / job.batch_size)
     usual, most = (int(2 * share * seconds / row_seconds) for share in _TUNING_SHARES)
     search = Search(job, seconds, max(usual, min(most, _ENOUGH_ROWS)), job.allowed, job.batch_size)
     if not search.has_rows:
-        return unpruned(f"Pruning needs {search.rows_needed}", "Pass more; they need no labels.")
+        raise _Unpruned(f"Pruning needs {search.rows_needed}", "Pass more; they need no labels.")
     lacking = 2.5 * search.students.pruning_seconds + len(search.rows) * row_seconds - search.left
     if not search.trials and lacking > 0:
-        return unpruned("There was no time to prune", f"Add {math.ceil(lacking / 45)} to minutes.")
+        raise _Unpruned("There was no time to prune", f"Add {math.ceil(lacking / 45)} to minutes.")
+    return search
 
+
+def _search(job: Job, baseline: Outcome, int8_ms: float) -> _Searched:
+    """Make the students, and find the Pareto front of all that can be put together from them."""
+    search, folder = _new_search(job, int8_ms), job.workspace.folder
+    curve.copy_graph(job.draft / output.MODEL, folder / f"{ORIGINAL}.onnx")
     count = len(search.rows)
-    search.job = job = replace(job, cascade=job.cascade and count >= FEWEST_FOR_A_CASCADE)
-    search.rows, test_rows = training_rows.halves(job.original.task, search.rows)
-    original = job.workspace.remember("test-reference", lambda: job.original.predict(test_rows, what="Tuning"))
-    search.begin(evaluating=len(search.rows) * int8_seconds + 0.15 * search.students.pruning_seconds)
-    speed_trials.hand_over_labels(search)
-    if match := count >= FEWEST_FOR_A_CASCADE and isinstance(job.original.task, ClassTask):
-        search.rows, search.reference = matched(job, "search-spliced", search.rows, search.reference)
-        test_rows, original = matched(job, "test-spliced", test_rows, original)
-    bound, outputs = DropBound.of(job, search.rows, search.reference, match), Outputs(job, search.rows)
-    test, test_outputs = DropBound.of(job, test_rows, original, match), Outputs(job, test_rows)
-    started = time.monotonic()
+    job = replace(job, cascade=job.cascade and count >= FEWEST_TO_MATCH)
+    evaluating = count / 2 * int8_ms / 1000 / job.batch_size + 0.15 * search.students.pruning_seconds
+    bound, test_rows, test = search.begin_with_test(evaluating)
+    outputs, started = Outputs(job, search.rows), time.monotonic()
     bound(outputs[ORIGINAL])
     # The original and the students will read the test's rows and some held-out ones, and be timed.
     search.reserve(min(4 * (time.monotonic() - started) + 5, search.left / 4))
-    speed_trials.run(search, baseline, bound, outputs, int8_ms / job.max_ms if job.max_ms else None)
-    if not search.trials:
-        return unpruned("This model has too little left to remove")
-
-    folder, trials = job.workspace.folder, search.trials
-    del search  # and with it the teacher's cache
-    names = [NGRAMS, *(speed_trials.file_name(trial) for trial in trials), ORIGINAL]
-    with progress.waiting("Testing the curve"):
+    speed_trials.run(job, search, baseline, bound, outputs, int8_ms / job.max_ms if job.max_ms else None)
+    if not (trials := search.trials):
+        raise _Unpruned("This model has too little left to remove")
+    del search
+    machine.release_memory()
+    names = [NGRAMS, *(trial.name for trial in trials), ORIGINAL]
+    with progress.waiting("Finding the Pareto front"):
         front = curve.front(job, [name for name in names if (folder / f"{name}.onnx").exists()], bound, outputs)
-        within = _best_within(job, front, job.max_ms) if job.max_ms else None
-        untested = curve.thinned(front, job.allowed, within)
-        points = curve.tested(job, untested, test, test_outputs)
+    return _Searched(trials, front, test_rows, test, count)
+
+
+def _choose(job: Job, found: _Searched, baseline: Outcome) -> Outcome:
+    """Test the front, save it as the curve, and deliver the last point to pass, or the best within ``max_ms``."""
+    folder, trials, test = job.workspace.folder, found.trials, found.test
+    with progress.waiting("Testing the curve"):
+        within = _best_within(job, found.front, job.max_ms) if job.max_ms else None
+        untested = curve.thinned(found.front, job.allowed, within)
+        points = curve.tested(job, untested, test, Outputs(job, found.test_rows))
     last_to_pass = max((i for i, point in enumerate(points) if point.bound is not None), default=0)
     points = points if test.enough_rows else [replace(point, bound=None) for point in points]
     best = points[untested.index(within) if within else last_to_pass]
-    baseline = replace(baseline, tuning_rows=count)
+    baseline = replace(baseline, tuning_rows=found.tuning_rows)
     saved_curve.save(job, points, trials, baseline)
     if job.max_ms and not within:
         raise InputError(
             f"max_ms={job.max_ms:g} can't be reached: the fastest model takes about {points[-1].ms:.3g} ms. Raise it, "
             f"or add point={len(points)} to this call to write that model."
         )
-
+    tables = {
+        "candidates": trial_table(trials, speed_trials.report_row),
+        "curve": curve.table(points, points[0]),
+        "tuning_rows": found.tuning_rows,
+    }
     if best is points[0]:
-        outcome = unpruned("No pruned model was both close enough and faster", "Raise minutes or max_drop.")
-    elif not job.max_ms and (lost := job.check(best.write(job, folder, folder / "best.onnx"), job.batch_size)[1]):
-        outcome = unpruned(
+        raise _Unpruned("No pruned model was both close enough and faster", "Raise minutes or max_drop.", **tables)
+    if not job.max_ms and (lost := job.check(best.write(job, folder, folder / "best.onnx"), job.batch_size)[1]):
+        raise _Unpruned(
             f"The pruned model passed on the tuning rows but lost {100 * lost:.2f} points on the held-out ones",
             "Pass training rows that are more like those, or more of them.",
+            **tables,
         )
-    else:
-        notes = () if job.max_ms else (_test_note(job, test, len(test_rows)),)
-        return _deliver(job, folder, points, best, trials, baseline, notes)
-    candidates = trial_table(trials, speed_trials.report_row)
-    return replace(outcome, candidates=candidates, curve=curve.table(points, points[0]))
+    notes = () if job.max_ms else (_test_note(job, test, len(found.test_rows)),)
+    return _deliver(job, folder, points, best, trials, baseline, notes)
 
 
 def _best_within(job: Job, points: Sequence[Point], max_ms: float) -> Point | None:
@@ -147,7 +172,7 @@ def _deliver(
     notes: tuple[str, ...] = (),
 ) -> Outcome:
     """Put a point's files in the draft. ``folder`` has those of its stages."""
-    trial = next((trial for trial in trials if speed_trials.file_name(trial) == point.student), None)
+    trial = next((trial for trial in trials if trial.name == point.student), None)
     candidates = trial_table(trials, speed_trials.report_row, trial)
     outcome = replace(baseline, candidates=candidates, curve=curve.table(points, point))
     for stale in job.draft.glob(f"{output.MODEL}*"):
@@ -158,10 +183,5 @@ def _deliver(
     student: Any = storage.load(shutil.copyfile(folder / f"{point.student}.h5", job.draft / output.PRUNED))
     student.config.to_json_file(job.draft / "config.json")
     float_layers = speed_trials.float_layers(job, student, baseline)
+    float_layers = baseline.float_layers if ORIGINAL in point.files else float_layers  # which include the student's
     return replace(outcome, notes=notes, writer="direct", float_layers=float_layers, student=student)
-
-
-def _int8_row_seconds(job: Job) -> float:
-    file = {"int8": job.original.using(job.draft / output.MODEL)}
-    times, rows = time_predictors(file, job.held_out, job.batch_size, seconds=0.5)
-    return float(times["int8"].sum() / rows)

@@ -12,7 +12,7 @@ import numpy as np
 
 from recipes import progress
 from recipes.cascade.learn_then_test import pareto_front
-from recipes.goals import first_stage, int8, pretrained, proposals, training_rows
+from recipes.goals import first_stage, int8, pretrained, proposals
 from recipes.goals.curve import Outputs, can_cascade, rule_for
 from recipes.goals.drop import DropBound
 from recipes.goals.job import Job, Outcome
@@ -27,24 +27,25 @@ from recipes.training.int8_teacher import Int8Teacher
 
 PLANNED_TRIALS = 8  # that the time is cut into, if each is then long enough to be worth its pruning and evaluation
 _WORTH_INT8 = 15  # times the seconds of one pruning: a shorter search doesn't repay the export of an int8 teacher
-_PASSED_ON = 0.25  # times a student's share of the time, so that the original takes a quarter as long as it does
-_NGRAMS_GAIN = 1.5  # the least that n-grams which are worth a stage add to a student's speed
+# A smaller student passes more rows on. A cascade is fastest when the original takes this much of the student's time.
+_PASSED_ON = 0.75
 
 
-def run(search: Search, baseline: Outcome, bound: DropBound, outputs: Outputs, speed: float | None) -> None:
+def run(job: Job, search: Search, baseline: Outcome, bound: DropBound, outputs: Outputs, speed: float | None) -> None:
     """``outputs`` gets each student's for the search's rows. ``speed``, over int8, is what ``max_ms`` asks for."""
-    job, students, trials = search.job, search.students, search.trials
+    students, trials = search.students, search.trials
     latency, pruning = _latency(search), students.pruning_seconds
     _prepare_teacher(search, baseline)
-    has_ngrams, useful, resumed = can_cascade(job) and isinstance(job.original.task, ClassTask), False, len(trials)
+    has_ngrams, resumed = can_cascade(job) and isinstance(job.original.task, ClassTask), len(trials)
+    reached = 1.0  # the share of the rows that the n-grams leave to the student
     search.reserve(1.5 * first_stage.fitting_seconds(search) if has_ngrams else 0)
 
     def drop(trial: Trial, found: np.ndarray) -> float:
         """For a cascade, a student is judged with the original answering its least sure rows."""
-        outputs[file_name(trial)] = found
+        outputs[trial.name] = found
         if has_ngrams:
             margins = rule_for(job).confidence(found)
-            unsure = margins < np.quantile(margins, min(1, trial.share) * _PASSED_ON)
+            unsure = margins < np.quantile(margins, min(1, trial.share) * reached * _PASSED_ON)
             found = np.where(unsure[:, None], bound.original, found)
         return bound(found)
 
@@ -54,12 +55,11 @@ def run(search: Search, baseline: Outcome, bound: DropBound, outputs: Outputs, s
         tokenizer.model_input_names = list(job.original.backend.inputs)
         return Exporter(student, tokenizer).write(path, int8.plan_like(like, job, student, search.rows)).path
 
-    search.drop = drop
     while True:
         left, length = search.left, max(search.seconds / PLANNED_TRIALS, 2.5 * (pruning + search.evaluating))
-        length *= 3 if students.pretrained and not trials else 1  # it has the whole task to learn
+        length *= 3 if job.student is not None and not trials else 1  # it has the whole task to learn
         length = left if left < 1.5 * length else length
-        proposal = _propose(search, speed and speed / (_NGRAMS_GAIN if useful else 1), last_chance=length == left)
+        proposal = _propose(search, speed and speed * max(reached, 0.5), last_chance=length == left)
         if proposal and trials and left < 1.3 * pruning + 2 * search.evaluating:
             proposal = without_pruning(trials[-1]) if left > 3 * search.evaluating else None
         if proposal is None:
@@ -78,18 +78,14 @@ def run(search: Search, baseline: Outcome, bound: DropBound, outputs: Outputs, s
             seconds = min(max(length - taken, length / 2), search.left) - search.evaluating
             students.distil(student, seconds, again=bool(proposal.parent and not proposal.share))
         if has_ngrams and len(trials) == resumed:
-            useful = first_stage.fit(search, bound)
-        search.record("distilled", student, students.share(latency, student), export=export)
+            reached = 1 - first_stage.fit(search, bound)
+        search.record("distilled", student, students.share(latency, student), export=export, drop=drop)
         kept = pareto_front([trial.share for trial in trials], [trial.drop_share for trial in trials])
         for index, trial in enumerate(trials[:-1]):
             if index not in kept and trial is not fastest(trials):
                 search.discard(trial)
     if has_ngrams and len(trials) > resumed + 1:  # again, since the teacher has read more by now
         first_stage.fit(search, bound)
-
-
-def file_name(trial: Trial) -> str:
-    return f"history-{trial.number}"
 
 
 def report_row(trial: Trial) -> dict[str, Any]:
@@ -106,28 +102,19 @@ def float_layers(job: Job, student: Any, baseline: Outcome) -> tuple[str, ...]:
 def _propose(search: Search, speed: float | None, last_chance: bool) -> Proposal | None:
     """A pretrained student is not pruned before it has learnt the task."""
     trials = search.trials
-    if search.students.pretrained and not (trials and (speed or fastest(trials))):
+    if search.job.student is not None and not (trials and (speed or fastest(trials))):
         return Proposal(trials[-1] if trials else None, None) if len(trials) < proposals.MOST_TRIALS else None
     return proposals.propose_for_speed(trials, speed, last_chance) if speed else proposals.propose(trials, last_chance)
 
 
-def hand_over_labels(search: Search) -> None:
-    """Let the students learn from the labels, unless the tuning rows show that the original doesn't share them."""
-    job, students, task = search.job, search.students, search.job.original.task
-    labels = training_rows.label_matrix(task, search.training, len(search.texts)) if job.labelled else None
-    if labels is not None and training_rows.label_matrix(task, search.rows, 0) is not None:
-        students.augmentation.labels = None if task.doubt(search.rows, search.reference, "") else labels
-
-
 def _prepare_teacher(search: Search, baseline: Outcome) -> None:
-    job, students = search.job, search.students
-    students.pretrained = job.student is not None
-    if students.pretrained or search.seconds > _WORTH_INT8 * students.pruning_seconds:
+    job, students, given = search.job, search.students, search.job.student is not None
+    if given or search.seconds > _WORTH_INT8 * students.pruning_seconds:
         batched = replace(job, batch_size=32, batch_invariant=True, target="onnxruntime")
         plan = int8.plan_like(replace(baseline, refined=False), batched, job.model, job.tuning)
         path, exporter = job.workspace.folder / "teacher.onnx", Exporter(job.model, job.original.tokenizer)
-        exporter.write(path, replace(plan, hidden_states=not students.pretrained))
-        students.forward = Int8Teacher(job.model, path, job.original.backend.threads)
+        exporter.write(path, replace(plan, hidden_states=not given))
+        students.learn_from(Int8Teacher(job.model, path, job.original.backend.threads), given)
 
 
 def _latency(search: Search) -> Latency:

@@ -20,7 +20,7 @@ from recipes.training.cached_teacher import Forward, Teacher
 from recipes.training.calibration import CalibrationStatistics
 
 TEACHER_SHARE = 1 / 3  # of the time for distillation, in which the teacher reads new text
-MOST_MEMORY = 7e8  # bytes of cached teacher outputs
+MOST_MEMORY = 4.5e8  # bytes of cached teacher outputs
 MOST_CALIBRATION_BATCHES = 12
 _CALIBRATION_SHARE = 0.02  # of all the time, for the original's calibration statistics
 _CALIBRATION_PASSES, _RANKING_PASSES = 7, 30  # in forward passes: a batch's statistics and refit, and the ranking
@@ -36,8 +36,8 @@ class Students:
         encoder = require_encoder(model)
         self.model, self.augmentation = model, DataAugmentation(texts, encoder, special, seed)
         self.batches = self.augmentation.batches()
-        self.forward: Forward | None = None  # a faster teacher than the model
-        self.pretrained = False  # whether that teacher is another network, and the model only a starting point
+        self._forward: Forward | None = None
+        self._pretrained = False
         with torch.no_grad(), packed.bfloat16_autocast():
             packed.forward(encoder, batch := next(self.batches))
             before = time.perf_counter()
@@ -48,10 +48,15 @@ class Students:
         passes = _CALIBRATION_PASSES * self.calibration_batches + _RANKING_PASSES
         self.pruning_seconds = self.pass_seconds * passes + 4  # a guess
 
+    def learn_from(self, forward: Forward, pretrained: bool) -> None:
+        """A faster teacher than the model. If the model is only ``pretrained``, the teacher is another network."""
+        self._forward, self._pretrained = forward, pretrained
+
     @cached_property
     def teacher(self) -> Teacher:
         memory = min(MOST_MEMORY, machine.free_memory() / 4)
-        teacher = Teacher(self.model, self.batches, None if self.pretrained else self._statistics, memory, self.forward)
+        statistics = None if self._pretrained else self._statistics
+        teacher = Teacher(self.model, self.batches, statistics, memory, self._forward)
         for _ in range(self.calibration_batches):
             teacher.prepare(0)
         return teacher
@@ -64,8 +69,10 @@ class Students:
         if parent is not self.model and "teacher" in vars(self):  # these are large, and are seldom needed again
             for name in ("_statistics", "_rankings"):
                 vars(self).pop(name, None)
+        machine.release_memory()
         statistics = self._statistics if parent is self.model else self._calibrate(parent)
         rankings = self._rankings if parent is self.model else rank_sublayers(parent, statistics)
+        machine.release_memory()
         whole, now, step = shape_of(self.model), shape_of(parent), head_size(self.model.config)
         hidden_sizes = [now.width]
         if narrower:
@@ -88,9 +95,11 @@ class Students:
     def distil(self, student: Any, seconds: float, again: bool = False) -> None:
         """``student`` is changed. ``again`` halves the learning rate, for one that has just been distilled into."""
         end = time.monotonic() + seconds
+        machine.release_memory()
         self.teacher.prepare(TEACHER_SHARE * seconds)
         if (left := end - time.monotonic()) > 0:
             self.teacher.distil(student, left, 0.5 if again else 1)
+        machine.release_memory()
 
     def share(self, latency: Latency, student: Any) -> float:
         return latency(shape_of(student)) / latency(shape_of(self.model))
@@ -104,4 +113,6 @@ class Students:
         return rank_sublayers(self.model, self._statistics)
 
     def _calibrate(self, model: Any) -> CalibrationStatistics:
-        return collect_statistics(model, list(islice(self.batches, self.calibration_batches)))
+        """A much smaller model can read twice the text in less time."""
+        small = 2 * sum(map(torch.numel, model.parameters())) < sum(map(torch.numel, self.model.parameters()))
+        return collect_statistics(model, list(islice(self.batches, self.calibration_batches * (1 + small))))

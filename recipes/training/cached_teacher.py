@@ -1,7 +1,7 @@
 """Knowledge distillation within a time limit, from a teacher's cached outputs and hidden states.
 
 The teacher costs more than the student, so it reads each batch once and the student many times. Of each layer's state
-only a projection is kept, in 16 bits. The student predicts that through a linear probe, so the two need not
+only a projection is kept, in 8 bits. The student predicts that through a linear probe, so the two need not
 have the same hidden size (Jiao et al., 2020).
 
 The student's word embeddings are not trained row by row, which would leave behind every word that the text lacks. It
@@ -30,11 +30,12 @@ from recipes.training import packed
 from recipes.training.calibration import CalibrationStatistics, Moments, principal_components
 from recipes.training.distillation import distillation_loss
 
-HIDDEN_WEIGHT = 40.0  # states hold far more to learn from than outputs do
+HIDDEN_WEIGHT = 150.0  # states hold far more to learn from than outputs do, and their gradients are less noisy
 LABEL_WEIGHT = 1.0  # of the cross-entropy of a row that has a label
 COMPONENTS = 128  # of each layer's state, which are cached
 RATE = 0.03  # divided by the hidden size, the peak learning rate: a longer sum adds up more of Adam's noise
 MOST_STEPS = 6000  # in one call, so that a tiny model doesn't fill the time that a large one needs
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max  # anything larger would become NaN
 _WARM_UP = 0.05  # the share of the time in which the learning rate rises
 
 Forward = Callable[[packed.Batch], tuple[Tensor, list[Tensor]]]
@@ -51,8 +52,8 @@ class CachedOutputs(NamedTuple):
 
     def paired(self, states: Sequence[Tensor], layer: int) -> tuple[Tensor, Tensor]:
         """A student's state and its target. The student may drop all but the first tokens sooner than its teacher."""
-        found, wanted = states[layer], self.states[layer]
-        return found, (wanted if len(wanted) == len(found) else self.batch.firsts(wanted)).float()
+        found, wanted = states[layer], self.states[layer].float()
+        return found, wanted if len(wanted) == len(found) else self.batch.firsts(wanted)
 
 
 class Teacher:
@@ -88,7 +89,8 @@ class Teacher:
             for batch in islice(self.batches, MOST_STEPS // 2):
                 outputs, states = self.forward(batch)
                 states = [(x - mean) @ matrix for x, (mean, matrix) in zip(states, self.projections, strict=True)]
-                self.cache.append(CachedOutputs(batch, outputs, [x.bfloat16() for x in states]))
+                states = [x.clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn) for x in states]
+                self.cache.append(CachedOutputs(batch, outputs, states))
                 held += self.cache[-1].bytes
                 while held > self.memory and len(self.cache) > 1:
                     held -= self.cache.pop(0).bytes
