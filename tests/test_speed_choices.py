@@ -17,7 +17,7 @@ import recipes
 from recipes import InputError
 from recipes.cascade.routing import Calibration
 from recipes.cli import main
-from recipes.goals.curve import Outputs, Point, rule_for
+from recipes.goals.curve import Outputs, Point, rule_for, timed_rows
 from recipes.goals.students import Students
 from recipes.measure import Predictor
 from recipes.measure.stages import stage_shares
@@ -81,6 +81,9 @@ def test_a_cascade_is_one_file_and_any_other_point_needs_no_training(wide, many,
     before = snapshot(out)
     assert main([*command, "--point", "99"]) == 2 and "There is no point 99" in capsys.readouterr().err
     assert snapshot(out) == before
+    monkeypatch.setattr("recipes.goals.output._standing", lambda report: -written(report)["point"])
+    compress(wide, many, out.with_name("point1"), point=alone)  # in place of a point with a better verdict
+    assert written(recipes.Report.load(out.with_name("point1")))["point"] == alone
 
 
 @pytest.mark.slow
@@ -122,6 +125,13 @@ def test_a_points_file_gives_what_the_curve_worked_out_for_it(task, sample, toke
     stages = stage_shares(cascade, rows, 4, found, outputs["original"])
     assert stages[1]["stage"] == "original" and stages[1]["share"] == pytest.approx(20 / len(first))
     assert stages[1]["agreement"] == (None if task == "reranking" else 1)
+
+
+@pytest.mark.parametrize(("batch_size", "count"), [(1, 200), (64, 192), (256, 200)])
+def test_whole_batches_are_timed(trained, sample, batch_size, count):
+    original = Predictor.of(load_checkpoint(trained), rows := sample["validation"])
+    job = SimpleNamespace(original=original, held_out=rows, tuning=sample["train"], batch_size=batch_size, seed=0)
+    assert len(timed_rows(job)) == count
 
 
 def save_student(folder, kind="bert", tokenizer=None, **changes):

@@ -158,6 +158,16 @@ def test_augmented_texts_keep_their_special_tokens_and_are_never_longer(model, t
     assert 0.2 < np.mean(changed) < 0.9
 
 
+def test_a_row_comes_with_its_label_once_and_again_after_starting_over(model, texts):
+    augmentation = DataAugmentation(texts, require_encoder(model), range(5))
+    augmentation.labels = np.eye(len(texts), dtype=np.float32)
+    for _ in range(2):
+        batches = itertools.islice(augmentation.batches(sum(text.shape[1] for text in texts)), 20)
+        seen = torch.cat([batch.labels for batch in batches if batch.labels is not None]).nansum(0)
+        assert seen.max() == 1 and seen.mean() > 0.9
+        augmentation.start_over()
+
+
 def test_distillation_brings_a_student_closer_on_new_text_within_the_memory_given(model, texts, monkeypatch):
     monkeypatch.setattr(cached_teacher, "MOST_STEPS", 80)
     stream, found = iter(batches(model, texts, 80)), collect_statistics(model, batches(model, texts))

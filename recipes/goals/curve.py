@@ -45,6 +45,11 @@ class Point:
     bound: float | None = None  # on the drop, if the point passed the test
 
     @property
+    def cost(self) -> float:
+        """What the choice minimises."""
+        return self.ms * (CASCADE_GAIN if self.thresholds else 1)
+
+    @property
     def stages(self) -> list[str]:
         return [name if name in (NGRAMS, ORIGINAL) else STUDENT for name in self.files]
 
@@ -106,7 +111,9 @@ def mean_ms(job: Job, files: Mapping[str, Path]) -> dict[str, float]:
 
 
 def timed_rows(job: Job) -> datasets.Dataset:
-    return job.original.task.sample(job.held_out, max(len(job.tuning), job.batch_size), job.seed)
+    """Whole batches, since a short last one would lower the mean time of a call."""
+    batches = max(1, min(len(job.tuning), len(job.held_out)) // job.batch_size)
+    return job.original.task.sample(job.held_out, batches * job.batch_size, job.seed)
 
 
 def front(job: Job, files: Sequence[str], bound: DropBound, outputs: Outputs) -> list[Point]:
@@ -122,15 +129,14 @@ def front(job: Job, files: Sequence[str], bound: DropBound, outputs: Outputs) ->
             paths = [job.workspace.folder / f"{name}.onnx" for name in chain if name in files]
             if len(paths) == len(chain) and sum(map(file_size, paths)) < EXTERNAL_DATA_BYTES:
                 cascades += _cascades(rule_for(job), chain, ms, bound, outputs, timed)
-    points = [*alone, *(point for point in cascades if CASCADE_GAIN * point.ms < ms[ORIGINAL])]
+    points = [*alone, *(point for point in cascades if point.cost < ms[ORIGINAL])]
     best = [points[i] for i in unbeaten(points) if points[i].thresholds]
     return [Point((ORIGINAL,), ms[ORIGINAL], 0), *alone, *best]
 
 
 def unbeaten(points: Sequence[Point]) -> list[int]:
     """The Pareto front, from the safest point to the fastest."""
-    costs = [point.ms * (CASCADE_GAIN if point.thresholds else 1) for point in points]
-    return pareto_front(costs, [point.drop for point in points])
+    return pareto_front([point.cost for point in points], [point.drop for point in points])
 
 
 def _cascades(

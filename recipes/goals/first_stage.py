@@ -33,8 +33,11 @@ def fit(search: Search, bound: DropBound) -> float:
     """
     job, students, rule = search.job, search.students, rule_for(search.job)
     seconds = fitting_seconds(search)
-    labels, products = students.augmentation.labels, 0
-    texts, targets = ([], []) if labels is None else ([text[0] for text in search.texts], [labels])
+    texts, targets, products = [], [], 0
+    if (labels := students.augmentation.labels) is not None:
+        tokens = np.cumsum([text.shape[1] for text in search.texts])  # labels are worth twice the time
+        count = np.searchsorted(tokens, 2 * _PRODUCTS_A_SECOND * seconds / labels.shape[1]) + 1
+        texts, targets = [text[0] for text in search.texts[:count]], [labels[:count]]
     for batch, wanted, _ in reversed(students.teacher.cache):
         texts += np.split(batch.ids[: batch.count].numpy(), batch.mask.sum(1).cumsum(0)[:-1].tolist())
         targets.append((wanted.sigmoid() if rule.kind == "multi-label" else wanted.softmax(1)).float().numpy())

@@ -79,7 +79,7 @@ def publish(
     require_room(out, draft, [JS_GRAPH] * linked)
     previous = _previous(out)
     has_model = any(name.startswith("model.") and (out / name).is_file() for name in _our_files(out))
-    if has_model and previous and _standing(previous) > _standing(report):
+    if has_model and previous and _standing(previous) > _standing(report) and not _same_curve(previous, report):
         note = "Nothing was written: out holds a model with a better verdict. To keep this one, pass another out."
         return replace(report, notes=(*report.notes, note))
     names = tuple(sorted({*files.names_in(draft), *[JS_GRAPH] * linked, "README.md", "report.json"}))
@@ -101,6 +101,11 @@ def _standing(report: Report) -> int:
     if report.verdict == "met":
         return 1 if report.shown is None else 2  # a report without that field may rest on any number of rows
     return int(report.verdict == "unclear" and within(report.rows[-1].change or 0, report.max_drop or 0))
+
+
+def _same_curve(one: Report, other: Report) -> bool:
+    """Then the user has asked for another point, and can have the first one back at any time."""
+    return bool(one.curve) and [point["ms"] for point in one.curve] == [point["ms"] for point in other.curve]
 
 
 def _previous(out: Path) -> Report | None:

@@ -161,11 +161,11 @@ class Search:
         found = "too large"
         if not (step_size and job.max_mb and size > 1e6 * job.max_mb):
             candidate = job.original.using(export(model, self.file(number, ".onnx")) if export else model)
-            trial = self._estimated(trial, candidate, drop)
             if export:
                 shape = json.loads(json.dumps(asdict(shape_of(model))))  # with lists, as the history gives it back
                 trial = replace(trial, speed=self._speed(candidate), shape=shape)
                 what = f"{trial.speed:.1f}x the speed of int8"
+            trial = self._estimated(trial, candidate, drop)
             found = f"estimated drop {trial.drop_share:.0%} of the {100 * self.allowed:.2g} points allowed"
             self.evaluating = time.monotonic() - started
         self._last_trial, seconds = time.monotonic(), time.monotonic() - self._last_trial

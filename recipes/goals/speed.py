@@ -86,9 +86,9 @@ def _search(job: Job, baseline: Outcome, int8_ms: float) -> _Searched:
     search, folder = _new_search(job, int8_ms), job.workspace.folder
     curve.copy_graph(job.draft / output.MODEL, folder / f"{ORIGINAL}.onnx")
     count = len(search.rows)
-    job = replace(job, cascade=job.cascade and count >= FEWEST_TO_MATCH)
     evaluating = count / 2 * int8_ms / 1000 / job.batch_size + 0.15 * search.students.pruning_seconds
     bound, test_rows, test = search.begin_with_test(evaluating)
+    job = replace(job, cascade=job.cascade and count >= FEWEST_TO_MATCH and test.enough_rows)
     outputs, started = Outputs(job, search.rows), time.monotonic()
     bound(outputs[ORIGINAL])
     # The original and the students will read the test's rows and some held-out ones, and be timed.
@@ -111,15 +111,16 @@ def _choose(job: Job, found: _Searched, baseline: Outcome) -> Outcome:
         within = _best_within(job, found.front, job.max_ms) if job.max_ms else None
         untested = curve.thinned(found.front, job.allowed, within)
         points = curve.tested(job, untested, test, Outputs(job, found.test_rows))
-    last_to_pass = max((i for i, point in enumerate(points) if point.bound is not None), default=0)
+    passed = [i for i, point in enumerate(points) if point.bound is not None]
+    last_to_pass = min(passed, key=lambda i: points[i].cost, default=0)
     points = points if test.enough_rows else [replace(point, bound=None) for point in points]
     best = points[untested.index(within) if within else last_to_pass]
     baseline = replace(baseline, tuning_rows=found.tuning_rows)
     saved_curve.save(job, points, trials, baseline)
-    if job.max_ms and not within:
+    if job.max_ms and not within and (ms := _timed(job, best := points[-1])) > job.max_ms:
         raise InputError(
-            f"max_ms={job.max_ms:g} can't be reached: the fastest model takes about {points[-1].ms:.3g} ms. Raise it, "
-            f"or add point={len(points)} to this call to write that model."
+            f"max_ms={job.max_ms:g} can't be reached: the fastest model takes about {ms:.3g} ms. Raise it, or add "
+            f"point={len(points)} to this call to write that model."
         )
     tables = {
         "candidates": trial_table(trials, speed_trials.report_row),
@@ -128,26 +129,31 @@ def _choose(job: Job, found: _Searched, baseline: Outcome) -> Outcome:
     }
     if best is points[0]:
         raise _Unpruned("No pruned model was both close enough and faster", "Raise minutes or max_drop.", **tables)
-    if not job.max_ms and (lost := job.check(best.write(job, folder, folder / "best.onnx"), job.batch_size)[1]):
+    outputs, lost = job.check(best.write(job, folder, folder / "best.onnx"), job.batch_size)
+    if lost and not job.max_ms:
         raise _Unpruned(
             f"The pruned model passed on the tuning rows but lost {100 * lost:.2f} points on the held-out ones",
             "Pass training rows that are more like those, or more of them.",
             **tables,
         )
     notes = () if job.max_ms else (_test_note(job, test, len(found.test_rows)),)
-    return _deliver(job, folder, points, best, trials, baseline, notes)
+    return replace(_deliver(job, folder, points, best, trials, baseline, notes), outputs=outputs)
 
 
 def _best_within(job: Job, points: Sequence[Point], max_ms: float) -> Point | None:
     """The point with the least estimated drop whose own graph, when it is timed, is fast enough."""
-    folder, slower = job.workspace.folder, 1.0
+    slower = 1.0
     for point in sorted(points[1:], key=lambda point: (point.drop, point.ms)):
         if point.ms * slower <= max_ms:
-            ms = curve.mean_ms(job, {"best": point.write(job, folder, folder / "best.onnx")})["best"]
-            if ms <= max_ms:
+            if (ms := _timed(job, point)) <= max_ms:
                 return point
             slower = ms / point.ms
     return None
+
+
+def _timed(job: Job, point: Point) -> float:
+    folder = job.workspace.folder
+    return curve.mean_ms(job, {"best": point.write(job, folder, folder / "best.onnx")})["best"]
 
 
 def _test_note(job: Job, test: DropBound, rows: int) -> str:

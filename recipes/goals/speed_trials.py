@@ -44,8 +44,9 @@ def run(job: Job, search: Search, baseline: Outcome, bound: DropBound, outputs: 
         """For a cascade, a student is judged with the original answering its least sure rows."""
         outputs[trial.name] = found
         if has_ngrams:
+            share = min(1, trial.share if job.student is None else 1 / trial.speed)  # of the original's time
             margins = rule_for(job).confidence(found)
-            unsure = margins < np.quantile(margins, min(1, trial.share) * reached * _PASSED_ON)
+            unsure = margins < np.quantile(margins, min(share * reached * _PASSED_ON, (1 - share) / 2))
             found = np.where(unsure[:, None], bound.original, found)
         return bound(found)
 

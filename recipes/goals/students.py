@@ -72,7 +72,6 @@ class Students:
         machine.release_memory()
         statistics = self._statistics if parent is self.model else self._calibrate(parent)
         rankings = self._rankings if parent is self.model else rank_sublayers(parent, statistics)
-        machine.release_memory()
         whole, now, step = shape_of(self.model), shape_of(parent), head_size(self.model.config)
         hidden_sizes = [now.width]
         if narrower:
@@ -86,6 +85,7 @@ class Students:
         for hidden_size in hidden_sizes:
             chosen = allocate(rankings, latency, hidden_size, share * latency(whole))
             if chosen is not None and chosen[1] != now:
+                machine.release_memory()
                 student = refit(parent, statistics, rankings, chosen[1])
                 error = self.teacher.error(student) if len(hidden_sizes) > 1 else 0
                 if best is None or error * _NARROWER_ALLOWANCE < least:
@@ -95,7 +95,7 @@ class Students:
     def distil(self, student: Any, seconds: float, again: bool = False) -> None:
         """``student`` is changed. ``again`` halves the learning rate, for one that has just been distilled into."""
         end = time.monotonic() + seconds
-        machine.release_memory()
+        self.augmentation.start_over()
         self.teacher.prepare(TEACHER_SHARE * seconds)
         if (left := end - time.monotonic()) > 0:
             self.teacher.distil(student, left, 0.5 if again else 1)

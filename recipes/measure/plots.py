@@ -66,6 +66,9 @@ def curve_figure(report: Report) -> Figure:
             axes.plot(*place, "o", markersize=13, fillstyle="none", color="black", label="written")
     axes.axhline(100 * (report.max_drop or 0), color="#d62728", linestyle="--", linewidth=1, label="max_drop")
     axes.set(xscale="log", xlabel=f"mean ms for a batch of {report.batch_size}", ylabel="estimated drop, points")
+    axes.set_yscale("symlog", linthresh=2)  # the choice is among drops of about a point, and the fastest may lose 20
+    axes.set_yticks([tick for tick in (0, 0.5, 1, 1.5, 2, 5, 10, 20, 50) if tick <= axes.get_ylim()[1]])
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")
     axes.spines[["top", "right"]].set_visible(False)

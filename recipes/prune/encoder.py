@@ -126,6 +126,7 @@ def refit(model: Any, found: CalibrationStatistics, rankings: Sequence[Ranking],
         sizes = rows_like(z, total).var(1) + 1e-12 if old.pre_norm else 1
         _assign(after.writer, *least_squares(activations, kept + offset - z, weights / sizes, prior))
         new_sum = after.total(z, activations)
+        del activations  # the largest tensor here, which must not outlive its sublayer
         z = _fit_norm(after.norm, before.norm, new_sum, reduce, rows_like(z, x), weights)
         if index == 1 and old.convolution and new.convolution:
             _copy((new.convolution.layer, old.convolution.layer), (new.convolution.norm, old.convolution.norm))

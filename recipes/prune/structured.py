@@ -104,8 +104,8 @@ def least_squares(x: Tensor, y: Tensor, weights: Tensor, prior: Tensor) -> tuple
     Each row counts by its entry in ``weights``. This is ridge regression towards ``prior``, such as the old weight.
     """
     weights = (weights / weights.sum().clamp(min=1e-30))[:, None]
-    x_mean, y_mean = (x * weights).sum(0), (y * weights).sum(0)
-    x, y = (x - x_mean) * weights.sqrt(), (y - y_mean) * weights.sqrt()
+    x_mean, y_mean = weights[:, 0] @ x, weights[:, 0] @ y
+    x, y = (x - x_mean).mul_(weights.sqrt()), (y - y_mean).mul_(weights.sqrt())
     covariance, rows = x.T @ x, 1 / float(weights.square().sum().clamp(min=1e-30))
     ridge = RIDGE + x.shape[1] / rows / 4  # few rows for many activations would be fitted exactly, noise and all
     damping = torch.diag(ridge * (covariance.diagonal() + covariance.diagonal().mean()) / 2 + 1e-20)

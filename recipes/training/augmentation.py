@@ -59,6 +59,10 @@ class DataAugmentation:
                 chosen = kept[places == place]
                 yield self._batch([texts[i] for i in chosen], [drawn[i] for i in chosen])
 
+    def start_over(self) -> None:
+        """Let each row come unchanged once more, with its label, since a teacher's cache forgets its oldest batches."""
+        self._drawn[:] = False
+
     def _batch(self, texts: Sequence[np.ndarray], rows: list[int]) -> Batch:
         batch = Batch.of(texts, self.encoder.padding_index)
         unchanged = np.array([text is self.texts[row] for text, row in zip(texts, rows, strict=True)])

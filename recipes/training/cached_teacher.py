@@ -24,6 +24,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from recipes import machine
 from recipes.models.heads import is_multi_label
 from recipes.models.shapes import require_encoder
 from recipes.training import packed
@@ -36,6 +37,7 @@ COMPONENTS = 128  # of each layer's state, which are cached
 RATE = 0.03  # divided by the hidden size, the peak learning rate: a longer sum adds up more of Adam's noise
 MOST_STEPS = 6000  # in one call, so that a tiny model doesn't fill the time that a large one needs
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max  # anything larger would become NaN
+_RELEASE_SECONDS = 5  # batches of ever new shapes leave gaps in the heap, which would grow to a gigabyte
 _WARM_UP = 0.05  # the share of the time in which the learning rate rises
 
 Forward = Callable[[packed.Batch], tuple[Tensor, list[Tensor]]]
@@ -122,7 +124,7 @@ class Teacher:
     ) -> int:
         """``distil``, for just these parameters. ``extra`` gives, for token ids, what to add to their embeddings."""
         start, encoder, tokens = time.monotonic(), require_encoder(student), 0
-        probes = self._probes(student)
+        probes, released = self._probes(student), start
         groups: list[dict[str, Any]] = [{"params": list(parameters)}, {"params": list(probes.parameters())}]
         rates = peak_rate, min(peak_rate, RATE / encoder.hidden_size)
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
@@ -153,6 +155,9 @@ class Teacher:
                 optimizer.step()
             optimizer.zero_grad()
             tokens += cached.batch.count
+            if time.monotonic() > released + _RELEASE_SECONDS:
+                machine.release_memory()
+                released = time.monotonic()
         return tokens
 
     @torch.no_grad()
