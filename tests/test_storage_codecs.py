@@ -20,7 +20,7 @@ from torch import nn
 
 import recipes
 from recipes.quantize.post_training import assign, per_channel_tensor
-from recipes.storage import csr, describe, entropy_bytes, entropy_coding, manifest
+from recipes.storage import context_coding, csr, describe, entropy_bytes, entropy_coding, manifest
 from recipes.tensor import LowRank
 
 each_codec = pytest.mark.parametrize("codec", [csr, entropy_coding], ids=["csr", "entropy"])
@@ -29,10 +29,12 @@ each_codec = pytest.mark.parametrize("codec", [csr, entropy_coding], ids=["csr",
 def read_by_the_specification(path):
     """Each tensor's values, or its codes, with nothing but h5py and numpy."""
     raw = path.read_bytes()
-    assert struct.unpack("<8sIQ32s", raw[:52]) == (b"\x89RECIPES", 1, len(raw), hashlib.sha256(raw[512:]).digest())
     with h5py.File(path) as file:
         datasets = {name: dataset[...] for name, dataset in file.items()}
     manifest, tensors = json.loads(datasets["manifest"].tobytes()), {}
+    version = 2 if any(entry["form"] == "context" for entry in manifest["tensors"].values()) else 1
+    header = b"\x89RECIPES", version, len(raw), hashlib.sha256(raw[512:]).digest()
+    assert struct.unpack("<8sIQ32s", raw[:52]) == header
     for name, entry in manifest["tensors"].items():
         prefix = quote(name, safe="") + ":"
         parts = {key.removeprefix(prefix): value for key, value in datasets.items() if key.startswith(prefix)}
@@ -44,7 +46,7 @@ def read_by_the_specification(path):
             matrix = array.reshape(-1, array.shape[-1])
             matrix[np.repeat(np.arange(len(matrix)), np.diff(parts["indptr"])), parts["indices"]] = parts["data"]
         else:
-            read_entropy(parts, array.reshape(-1, array.shape[-1]))
+            read_entropy(entry["form"], parts, array.reshape(-1, array.shape[-1]))
         assert zlib.crc32(array.tobytes()) == entry["crc32"]
         if "zero_point" in parts:
             of_groups = parts["zero_point"][parts.get("grids", ...)]
@@ -57,7 +59,7 @@ def read_by_the_specification(path):
     return tensors | {name: tensors[first] for name, first in manifest["tied"].items()}
 
 
-def read_entropy(parts, matrix):
+def read_entropy(form, parts, matrix):
     words, state, total = parts["words"].tolist(), 0, 2**24 - 256
 
     def symbols(shares, count):
@@ -70,13 +72,17 @@ def read_entropy(parts, matrix):
             state = (state >> 24) * (shares[symbol] + 1) + state % 2**24 - int(starts[symbol])
             yield symbol
 
-    values = parts.get("data", [])
-    if "counts" in parts:
-        count = int(parts["counts"].sum())
-        shares = [n * total // count for n in parts["counts"].tolist()[1:]]
-        values = np.array(list(symbols([total - sum(shares), *shares], count)), np.uint8).view(matrix.dtype)
-    values, blocks = iter(values), iter(parts["blocks"].tolist())
+    def counted(counts):
+        shares = [n * total // max(sum(counts), 1) for n in counts[1:]]
+        return np.array(list(symbols([total - sum(shares), *shares], sum(counts))), np.uint8).view(matrix.dtype)
+
     row_levels, column_levels = np.split(parts["levels"], [len(matrix)])
+    if form == "context":
+        for context, counts in enumerate(parts["counts"].tolist()):
+            matrix[np.add.outer(row_levels, column_levels) == context] = counted(counts)
+        return
+    values = iter(counted(parts["counts"].tolist()) if "counts" in parts else parts.get("data", []))
+    blocks = iter(parts["blocks"].tolist())
     for rows in (np.flatnonzero(row_levels == level) for level in sorted(set(row_levels) - {0})):
         for columns in (np.flatnonzero(column_levels == level) for level in sorted(set(column_levels) - {0})):
             count, length = next(blocks)
@@ -166,6 +172,30 @@ def test_the_specification_covers_groups_that_share_scales(tmp_path):
     assert len(expected["scale"]) == 8
     found = read_by_the_specification(recipes.save(quantizer.model, tmp_path / "model.h5"))
     assert np.array_equal(found["weight"], expected["codes"])
+
+
+@given(hnp.arrays("int8", hnp.array_shapes(min_dims=2, max_dims=2, max_side=20)), st.booleans())
+def test_context_coding_gives_back_every_code(array, transposed):
+    array = array.T if transposed else array
+    parts, ours, by_hand = context_coding.encode(array), *np.zeros((2, *array.shape), np.int8)
+    context_coding.decode(parts, ours)
+    read_entropy("context", parts, by_hand)
+    assert np.array_equal(ours, array) and np.array_equal(by_hand, array)
+
+
+def test_context_coding_beats_one_table_where_rows_and_columns_differ():
+    rng = np.random.default_rng(0)
+    spread = np.outer(np.geomspace(0.3, 4, 400), np.geomspace(0.3, 4, 600))
+    array = (rng.normal(size=spread.shape) * spread).round().astype(np.int8)
+    ours, gaps = (codec.encode(array)["words"].nbytes for codec in (context_coding, entropy_coding))
+    assert ours < 0.88 * entropy_bytes(torch.from_numpy(array)) and ours < 0.92 * gaps
+
+
+@pytest.mark.parametrize("part", ["levels", "counts", "words"])
+def test_context_coding_refuses_parts_that_do_not_fit(part):
+    parts = context_coding.encode(array := codes((30, 40), 0.5))
+    with pytest.raises(ValueError, match=r"level for each|its counts|longer than"):
+        decoded(context_coding, parts | {part: np.concatenate([parts[part]] * 2)}, array)
 
 
 def low_rank_table(rows, rank, columns, density):

@@ -83,8 +83,8 @@ def test_other_files_are_told_apart(ours, theirs, good, tiny):
     theirs.write_bytes(theirs.read_bytes()[:-100])
     assert_refused(theirs, "truncated", into=tiny)
     ours.write_bytes(good.read_bytes())
-    reseal(ours, version=2)
-    assert_refused(ours, "format 2.*Upgrade")
+    reseal(ours, version=3)
+    assert_refused(ours, "format 3.*Upgrade")
     ours.write_bytes(b"?" + good.read_bytes()[1:])
     assert_refused(ours, "header is damaged")
     with h5py.File(ours, "w") as file:

@@ -1,4 +1,4 @@
-"""Files of format 1, of tiny random models. They are never rewritten: every later release must open them."""
+"""Files of each format, of tiny random models. They are never rewritten: every later release must open them."""
 
 from pathlib import Path
 
@@ -68,3 +68,11 @@ def test_a_low_rank_table_of_format_1_has_the_values_that_it_had():
     expected = (mix @ basis) * 2.0 ** -(torch.arange(40)[:, None] % 2) + torch.arange(8)
     assert torch.equal(recipes.load(path, into=torch.nn.Embedding(40, 8)).weight, expected)
     np.testing.assert_array_equal(read_by_the_specification(path)["weight"], expected)
+
+
+def test_a_matrix_of_format_2_has_the_values_that_it_had():
+    path, rows, columns = FIXTURES / "model-format-2-context.h5", torch.arange(96)[:, None], torch.arange(256)
+    codes = ((rows * columns**2 + rows**2 * columns) % 101 - 50) * rows * columns // 50_000
+    loaded = recipes.load(path, into=torch.nn.Linear(256, 96, bias=False))
+    assert torch.equal(loaded.weight, codes * 2.0 ** -(rows % 2)) and describe(path)[0].form == "context"
+    np.testing.assert_array_equal(read_by_the_specification(path)["weight"], codes)

@@ -79,7 +79,7 @@ def encode(array: np.ndarray) -> dict[str, np.ndarray]:
         parts["data"] = data.view(array.dtype)
     elif len(data):
         parts["counts"] = np.bincount(data, minlength=256).astype(np.int64)
-        coder.encode_reverse(data.astype(np.int32), _value_model(parts["counts"]))
+        coder.encode_reverse(data.astype(np.int32), value_model(parts["counts"]))
     return parts | {"words": coder.get_compressed()}
 
 
@@ -97,7 +97,7 @@ def decode(parts: Mapping[str, np.ndarray], out: np.ndarray) -> None:
     if out.itemsize > 1:
         data = parts["data"].view(matrix.dtype)
     else:
-        data = coder.decode(_value_model(parts["counts"]), total).astype(np.uint8) if total else matrix.ravel()[:0]
+        data = coder.decode(value_model(parts["counts"]), total).astype(np.uint8) if total else matrix.ravel()[:0]
     for (rows, columns), (count, symbols) in blocks:
         if count:
             gaps = coder.decode(_gap_model(_mean_gap(count, len(rows) * len(columns))), symbols)
@@ -146,8 +146,8 @@ def _gap_model(mean_gap: int) -> Any:
     return _categorical([*shares, left])
 
 
-def _value_model(counts: np.ndarray) -> Any:
-    """Each value's observed frequency. Zero never occurs as a value, and takes what rounding down leaves over."""
+def value_model(counts: np.ndarray) -> Any:
+    """Each byte's observed frequency. Zero takes what rounding down leaves over."""
     if counts.shape != (256,) or counts.dtype != np.int64 or counts.min() < 0:
         raise ValueError("there is not one count for each of the 256 values")
     total = sum(counts.tolist())

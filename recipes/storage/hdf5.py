@@ -19,7 +19,7 @@ import numpy as np
 from recipes import files, machine
 from recipes.errors import InputError
 
-VERSION = 1
+VERSION = 2  # the latest; a file has the lowest that can hold it, so that older releases read what they can
 AGAIN = "Copy or save it again."
 SMALL = 2**16  # bytes; up to here, trying a second way to deflate costs no time worth saving
 
@@ -76,9 +76,9 @@ def create(image: io.BytesIO) -> h5py.File:
     return h5py.File(image, "w", libver=("v110", "v110"), userblock_size=_HEADER.size)
 
 
-def write(path: Path, image: memoryview) -> None:
+def write(path: Path, image: memoryview, version: int = 1) -> None:
     """Fill in the header of a file that ``create`` made, and put it on the disk."""
-    _HEADER.pack_into(image, 0, _MAGIC, VERSION, len(image), hashlib.sha256(image[_HEADER.size :]).digest(), b"")
+    _HEADER.pack_into(image, 0, _MAGIC, version, len(image), hashlib.sha256(image[_HEADER.size :]).digest(), b"")
     with files.staging(path.parent) as folder, open(folder / path.name, "wb") as file:
         file.write(image)
         file.flush()
@@ -96,7 +96,7 @@ def verify(path: Path) -> bool:
             raise InputError(f"it has format {version}, which is newer than {VERSION}. Upgrade compression-recipes.")
         if (found := path.stat().st_size) < max(size, _HEADER.size):
             raise InputError(f"it is cut short, at {found:,} of {max(size, _HEADER.size):,} bytes. {AGAIN}")
-        if (version, size) != (VERSION, found) or any(rest) or hashlib.file_digest(file, "sha256").digest() != digest:
+        if not version or size != found or any(rest) or hashlib.file_digest(file, "sha256").digest() != digest:
             raise InputError(f"its checksum is wrong, so it was damaged or changed after it was saved. {AGAIN}")
     return True
 

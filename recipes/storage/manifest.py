@@ -16,13 +16,15 @@ import torch
 from torch import Tensor
 
 from recipes.errors import InputError
-from recipes.storage import csr, entropy_coding, hdf5
+from recipes.storage import context_coding, csr, entropy_coding, hdf5
 from recipes.storage.hdf5 import SMALL, Compressed, compress
 from recipes.tensor import LowRank, QuantizedTensor
 
 DATASET = "manifest"
 SIZE_LIMIT = 2**25  # bytes
 CODECS = {"entropy": entropy_coding, "csr": csr}
+CONTEXT = "context"  # the form that "entropy" tries too for a low-bit matrix; it came with format 2
+_FORMS = CODECS | {CONTEXT: context_coding}
 OPTIONAL = ("grids", "offset")  # parts of a quantized tensor that its entry announces, so that older readers refuse it
 FACTORS = ("basis", "centre")  # of a tensor whose entry has a rank
 _OF_CODECS = ("values", "data", "indices", "indptr", "levels", "blocks", "counts", "words")
@@ -89,13 +91,13 @@ def encode(value: Tensor | QuantizedTensor | LowRank, codec: str) -> tuple[dict[
     else:
         tensor = _float16_if_lossless(value.detach().cpu())
     array = _array(tensor)
-    chosen, coded = _smallest(array, codec)
+    chosen, coded = _smallest(array, codec, per_row=isinstance(value, QuantizedTensor) and value.grids is not None)
     entry.update(shape=list(array.shape), stored=dtype_name(tensor.dtype), form=chosen, crc32=zlib.crc32(array.data))
     return entry, parts | coded
 
 
-def _smallest(array: np.ndarray, codec: str) -> tuple[str, dict[str, Compressed]]:
-    """The array with the codec or as it is, whichever takes fewer bytes."""
+def _smallest(array: np.ndarray, codec: str, per_row: bool) -> tuple[str, dict[str, Compressed]]:
+    """The array with the codec or as it is, whichever takes fewer bytes. ``per_row`` codes differ from row to row."""
     tried = {}
     # With fewer zeros, Huffman codes are within a few percent of the entropy and several times quicker to read.
     if 8 * array.itemsize * (array.size - np.count_nonzero(csr.as_matrix(array))) > array.size:
@@ -104,6 +106,9 @@ def _smallest(array: np.ndarray, codec: str) -> tuple[str, dict[str, Compressed]
     # Huffman codes take a bit a byte at the least, so there is no need to try them against less.
     if not tried or array.nbytes <= SMALL or _size(tried[codec]) > array.nbytes / 8:
         tried["dense"] = {"values": compress(array)}
+    if per_row and codec == "entropy" and array.ndim == 2 and array.dtype == np.int8:
+        parts = context_coding.encode(array)
+        tried[CONTEXT] = {name: compress(part, find_repeats=True) for name, part in parts.items()}
     return min(tried.items(), key=lambda each: _size(each[1]))
 
 
@@ -142,7 +147,7 @@ def read(datasets: Mapping[str, h5py.Dataset]) -> tuple[dict[str, StoredTensor],
 
 def _read_entry(name: str, entry: dict[str, Any], unused: dict[str, h5py.Dataset]) -> StoredTensor:
     _require_known(set(entry) - ENTRY_KEYS)
-    _require_known({entry["form"]} - {"dense", *CODECS})
+    _require_known({entry["form"]} - {"dense", *_FORMS})
     _require_known({entry["dtype"], entry["stored"]} - set(DTYPES))
     _require_known({entry.get("compute", "int8")} - {"int8"})
     if "quantized" in entry:
@@ -183,7 +188,7 @@ def _decode_array(shape: list[int], entry: Mapping[str, Any], parts: Mapping[str
     tensor = torch.zeros(shape, dtype=DTYPES[entry["stored"]])
     array = _array(tensor)
     if entry["form"] != "dense":
-        CODECS[entry["form"]].decode(parts, array)
+        _FORMS[entry["form"]].decode(parts, array)
     elif (parts["values"].shape, parts["values"].dtype) == (array.shape, array.dtype):
         array[...] = parts["values"]
     else:

@@ -60,8 +60,8 @@ def save(
             _require_tensors(model)
             state = state_entries(empty_copy(model))
             tensors = state_dict.model_tensors(model, _names_to_store(state, int8, embeddings, encoder_only))
-            image = _file_bytes(_architecture(model, path), tensors, state, int8, embeddings, codec)
-        hdf5.write(path, image)
+            image, version = _file_bytes(_architecture(model, path), tensors, state, int8, embeddings, codec)
+        hdf5.write(path, image, version)
     except InputError as error:
         raise InputError(f"Can't save the model to {path}: {error}") from error
     except OSError as error:
@@ -117,8 +117,8 @@ def _architecture(model: nn.Module, path: Path) -> dict[str, Any] | None:
 
 def _file_bytes(
     record: Any, tensors: dict[str, ModelTensor], state: dict[str, StateEntry], int8: bool, embeddings: Any, codec: str
-) -> memoryview:
-    """Round and encode one tensor at a time, and then add the manifest that lists them."""
+) -> tuple[memoryview, int]:
+    """Round and encode one tensor at a time, and then add the manifest that lists them. Returns its format too."""
     entries, tied, image = {}, dict[str, str](), io.BytesIO()
     with hdf5.create(image) as file:
         for name, *others in state_dict.tied_names(tensors):
@@ -135,7 +135,7 @@ def _file_bytes(
         hdf5.compress(np.frombuffer(text, np.uint8), find_repeats=True).add_to(file, manifest.DATASET)
     if sum(state[name].tensor.nbytes for name in entries) > hdf5.growth_limit(len(image.getbuffer())):
         raise InputError("it is large and nearly all zeros, and such a file would not load. Keep more weights.")
-    return image.getbuffer()
+    return image.getbuffer(), 2 if any(entry["form"] == manifest.CONTEXT for entry in entries.values()) else 1
 
 
 def _rounded(name: str, tensor: ModelTensor, uses: list[StateEntry], int8: bool, embeddings: str | None) -> ModelTensor:
