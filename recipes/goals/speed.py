@@ -119,8 +119,8 @@ def _choose(job: Job, found: _Searched, baseline: Outcome) -> Outcome:
     saved_curve.save(job, points, trials, baseline)
     if job.max_ms and not within and (ms := _timed(job, best := points[-1])) > job.max_ms:
         raise InputError(
-            f"max_ms={job.max_ms:g} can't be reached: the fastest model takes about {ms:.3g} ms. Raise it, or add "
-            f"point={len(points)} to this call to write that model."
+            f"max_ms={job.max_ms:g} can't be reached: the fastest model takes about {ms:.3g} ms. Raise it or "
+            f"minutes, or add point={len(points)} to this call to write that model."
         )
     tables = {
         "candidates": trial_table(trials, speed_trials.report_row),

@@ -58,7 +58,8 @@ def run(job: Job, search: Search, baseline: Outcome, bound: DropBound, outputs: 
 
     while True:
         left, length = search.left, max(search.seconds / PLANNED_TRIALS, 2.5 * (pruning + search.evaluating))
-        length *= 3 if job.student is not None and not trials else 1  # it has the whole task to learn
+        if job.student is not None and not trials:  # it has the whole task to learn, and for max_ms may need pruning
+            length = min(3 * length, left / 2) if speed else 3 * length
         length = left if left < 1.5 * length else length
         proposal = _propose(search, speed and speed * max(reached, 0.5), last_chance=length == left)
         if proposal and trials and left < 1.3 * pruning + 2 * search.evaluating:
