@@ -29,6 +29,7 @@ from recipes.models.shapes import shape_of
 from recipes.prune import movement, structured, vocabulary
 from recipes.quantize import dynamic_int8, layer_sensitivity, lsq
 from recipes.quantize.gptq import gptq
+from recipes.quantize.post_training import round_to_nearest
 from recipes.runtime.session import count_operators
 from recipes.storage import csr
 from recipes.tensor import quantize_symmetric, round_weights
@@ -100,6 +101,18 @@ def test_onnx_int8_gives_the_logits_of_the_packages_file_and_cannot_overflow(kin
     products = [node for node in graph.node if node.op_type in ("DynamicQuantizeMatMul", "QAttention")]
     assert count_operators(path)["QAttention"] == fused and len(products) >= 10
     assert all(2 * 255 * np.abs(stored[node.input[1]].astype(int)).max() < 2**15 for node in products)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [0.25, 0.05])
+def test_packed_onnx_rounds_like_the_package_and_its_unpacking_is_folded(step, trained, model, feed, tmp_path):
+    main("packed_onnx", trained, tmp_path, "--step", step)
+    options, path = onnxruntime.SessionOptions(), tmp_path / "model.onnx"
+    options.optimized_model_filepath = str(folded := tmp_path / "folded.onnx")
+    onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    assert count_operators(path)["ScatterND"] >= 10 and not count_operators(folded)["ScatterND"]
+    assert relative_error(run_onnx(path, feed), logits(round_to_nearest(model, step), feed)) < 0.05
+    assert relative_error(run_onnx(path, feed), logits(model, feed)) < 0.1
 
 
 @pytest.mark.slow
