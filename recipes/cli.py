@@ -37,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command == "quantize-checkpoint":
             print(_quantize_checkpoint(**options))
             return 0
+        if command == "export":
+            print(_export(**options))
+            return 0
         if command == "demo":
             return _demo(**options)
         if command == "notebooks":
@@ -75,6 +78,20 @@ def _demo(out: str, port: int = 8000, export: str | None = None) -> int:
         while True:
             time.sleep(60)
     return 0
+
+
+def _export(model: str, out: str, tokenizer: Any = None, target: str = "compatible") -> str:
+    from recipes.measure.loading import model_file
+    from recipes.measure.sizes import gzipped_size
+
+    source, path = model_file(model), Path(out).expanduser()
+    if source is None or source.suffix.lower() == ".onnx":
+        raise InputError(f"{model} is not an HDF5 file. Pass the path of one, such as out/model.h5 or out/pruned.h5.")
+    if path.suffix.lower() != ".onnx":
+        raise InputError(f"--out is {out}. Pass the name of a file that ends in .onnx.")
+    tokenizer = tokenizer or (source.parent if any(source.parent.glob("tokenizer*.json")) else None)
+    recipes.export_onnx(recipes.load(source), path, int8=True, tokenizer=tokenizer, target=target, packed=True)
+    return f"Wrote {printable(str(path))}: {path.stat().st_size:,} bytes, and {gzipped_size(path):,} gzipped"
 
 
 def _notebooks(folder: Path) -> str:
@@ -206,6 +223,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--trust-code", action="store_true", help="run the folder's Python code and open its pickled objects")
     add("--out-dir", metavar="DIR", help="where NAME_quantized.pth goes (default: LOGDIR/quantized)")
     add("--out-model", metavar="FILE", help="the file to write, in place of that")
+
+    add = bare_command("export", "Write an HDF5 model file as a packed int8 ONNX graph.").add_argument
+    add("model", metavar="MODEL", help="a model.h5 or pruned.h5")
+    add("--out", required=True, metavar="FILE", help="the .onnx file to write")
+    add("--tokenizer", help="a hub name or a folder, which decides the graph's inputs (default: the one beside MODEL)")
+    add("--target", help="compatible (the default), onnxruntime or standard, as for compress")
 
     add = bare_command("demo", "Serve a page, on this machine only, that runs a model in the browser.").add_argument
     add("out", metavar="OUT", help="a folder that compress wrote")

@@ -22,6 +22,7 @@ import recipes
 from recipes import InputError, demo
 from recipes.cli import main
 from recipes.demo import libraries
+from recipes.runtime.session import count_operators
 
 pytestmark = [
     pytest.mark.slow,
@@ -140,6 +141,16 @@ def test_the_exported_page_works_on_a_static_host_and_answers_as_one_types(brows
         expect(page.get_by_role("status")).to_contain_text("answered 404 for model.onnx")
     with pytest.raises(InputError, match="not empty"):
         demo.export_page(compressed("classification"), site)
+
+
+def test_a_packed_graph_is_unpacked_in_the_browser(browser, tmp_path):
+    source, out = save_model("classification", "wordpiece", tmp_path, intermediate_size=4096), tmp_path / "out"
+    compress_for("classification", source, out, goal="size", max_mb=0.13)
+    assert count_operators(out / "model.onnx")["ScatterElements"]
+    with demo.serve(out, 0) as address:
+        found = ask(Reader(browser, address.rstrip("/"), PHONE).open(""), SAMPLE[3])
+    ours = our_rows("classification", served(out), SAMPLE[3], None)
+    assert dict(found) == pytest.approx(dict(ours), abs=TOLERANCE["compatible"])
 
 
 def test_a_model_h5_with_a_report_of_the_first_release_is_served(browser, trained, tokenizer, model, tmp_path, request):

@@ -17,7 +17,7 @@ from recipes.prune.encoder import collect_statistics
 from recipes.quantize import smoothing_scales
 from recipes.quantize.gptq import two_sided_gptq
 from recipes.quantize.post_training import GPTQQuantizer, fine_tune_scales, gptq, round_to_nearest
-from recipes.runtime.export import store_scales, stored_scales
+from recipes.runtime.stored_codes import store_scales, stored_scales
 from recipes.tensor import quantized_weights
 from recipes.training.augmentation import DataAugmentation
 from recipes.training.cached_teacher import Teacher

@@ -14,7 +14,7 @@ from recipes.quantize import layer_sensitivity
 from recipes.quantize.calibrated import input_scales, int8_plan, refined
 from recipes.quantize.smoothquant import channel_statistics
 from recipes.runtime import Exporter, count_operators
-from recipes.runtime.export import store_scales, stored_scales
+from recipes.runtime.stored_codes import store_scales, stored_scales
 from recipes.tensor import Int8Plan, can_saturate, round_weights
 from recipes.tensor.rounding import without_saturation
 

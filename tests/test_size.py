@@ -1,6 +1,7 @@
 """The goal ``size``, from end to end on tiny models, and the rules by which it chooses a file."""
 
 import errno
+import gzip
 import json
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ from tiny import make_model, snapshot
 import recipes
 from recipes import InputError, storage
 from recipes.cli import main
+from recipes.goals import size
 from recipes.goals.job import open_workspace
 from recipes.goals.search import Trial
 from recipes.goals.size_stages import QUANTIZED, Stages, best_file
@@ -36,20 +38,31 @@ def compress(model, out, data="sample", **options):
 
 
 @pytest.mark.slow
-def test_the_report_is_of_the_one_file_which_loads_alone_and_can_be_served(trained, out, cache, tokenizer, sample):
+def test_the_report_is_of_a_file_that_loads_alone_and_of_a_graph_that_can_be_served(
+    trained, out, cache, tokenizer, sample
+):
     recipes.compress(trained, "sample", out=out)
     report = compress(trained, out)
     assert report["original"].metrics["accuracy"] > 0.95 and report.verdict == "met"
     assert report == recipes.Report.load(out) and "x smaller than" in str(report)
     assert report["size"].bytes == (out / "model.h5").stat().st_size == chosen(report)["bytes"]
     assert sum(row.bytes for row in storage.describe(out / "model.h5")) < report["original"].bytes / 15
-    assert [path.name for path in out.glob("model.*")] == ["model.h5"] and not list(cache.glob("work/*/*"))
+    assert sorted(path.name for path in out.glob("model.*")) == ["model.h5", "model.onnx"] and not list(
+        cache.glob("work/*/*")
+    )
     alone = recipes.load(shutil.copy(out / "model.h5", out.parent))
     assert recipes.evaluate(alone, "sample", tokenizer=tokenizer).rows[0].metrics == report["size"].metrics
     texts, labels = sample["validation"][:20].values()
     answers = [each["label"] == "POSITIVE" for each in served(out)["classify"](texts)]
     assert sum(answer == label for answer, label in zip(answers, labels, strict=True)) >= 18
-    assert recipes.evaluate(out / "fast.onnx", "sample", baseline=out).rows[1].agreement >= 0.98
+    again = recipes.evaluate(out / "model.onnx", "sample", baseline=out)
+    assert [row.bytes for row in again.rows] == [report["size"].bytes, report.graph.bytes]
+    assert again.rows[1].agreement >= 0.98 and again.rows[1].metrics == report.graph.metrics
+    zipped = {name: len(gzip.compress((out / name).read_bytes(), 6)) for name in ("tokenizer.json", *report.sizes)}
+    for name, row in {"model.h5": report["size"], "model.onnx": report.graph}.items():
+        assert report.sizes[name]["download"] == zipped[name] + zipped["tokenizer.json"]
+        assert report.sizes[name]["disk"] == row.bytes
+    assert row.bytes < report.sizes["model.onnx"]["memory"] < 1e8 and "MB in memory" in str(report)
 
 
 @pytest.mark.slow
@@ -58,14 +71,13 @@ def test_every_task_goes_through_every_stage_and_keeps_its_answers(name, sample,
     model, data = task_case(name, sample, out.parent, neurons=256)
     report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.05)
     loaded = recipes.load(out / "model.h5")
-    fast = recipes.export_onnx(loaded, out / "fast.onnx", int8=True, tokenizer=out).path
     assert list(dict.fromkeys(one["stage"] for one in report.candidates)) == STAGES
     assert chosen(report)["share"] <= 0.51 and isinstance(loaded.config.smoothing, dict)
     weights = sum(row.bytes for row in storage.describe(out / "model.h5"))  # HDF5's own 30 kB would swamp them
     assert report["size"].change >= -0.05 and weights < report["original"].bytes / 8
     if name not in DISCRETE:
         assert output_error(model, loaded, tokenizer, sample) < 0.25
-    assert output_error(loaded, fast, tokenizer, sample) < 0.1
+    assert output_error(loaded, out / "model.onnx", tokenizer, sample) < 0.1
 
 
 @pytest.mark.slow
@@ -96,9 +108,10 @@ def test_max_mb_is_refused_for_another_goal(out):
 
 
 @pytest.mark.parametrize("options", [{"max_drop": 0}, {"max_mb": 100}])
-def test_nothing_is_rounded_if_nothing_may_be_lost_or_need_be(trained, model, out, options):
+def test_nothing_is_rounded_if_nothing_may_be_lost_or_need_be(trained, model, out, options, tokenizer, sample):
     assert says(compress(trained, out, **options), "nothing was rounded")
     torch.testing.assert_close(recipes.load(out / "model.h5").state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert output_error(model, out / "model.onnx", tokenizer, sample) < 1e-4
 
 
 @pytest.mark.parametrize("rows", [[0, 1, 2], [0, 1] * 100])
@@ -204,3 +217,29 @@ def test_a_pass_beside_a_far_worse_failure_is_taken_for_luck():
     assert best_step_size({1.5: 0.6, 1.6: 1.2, 1.0: 0.4}) == 1.5
     assert best_step_size({1.5: 0.6, 1.6: 3.4, 1.0: 0.4}) == 1.0
     assert best_step_size({1.5: 0.6, 1.6: 3.4}) is None
+
+
+def test_a_graph_that_int8_activations_would_spoil_computes_in_float(trained, model, out, sample, monkeypatch):
+    def spoilt(own, path, *rest, target, **options):
+        return recipes.export_onnx(own if target == "standard" else always_positive(model), path, *rest, target=target)
+
+    monkeypatch.setattr(size, "export_onnx", spoilt)
+    report = compress(trained, out, sample["train"].select(range(3)), eval_data=sample["validation"])
+    assert says(report, "so it computes in float") and report.graph.agreement > 0.98 and report.target == "standard"
+
+
+def test_a_table_that_has_codes_does_not_make_a_lossless_graph_int8(model, tokenizer, out, sample):
+    source = recipes.save(model, out.with_name("table.h5"), embeddings="int8")
+    assert says(compress(source, out, tokenizer=tokenizer, max_drop=0), "nothing was rounded")
+    assert output_error(recipes.load(source), out / "model.onnx", tokenizer, sample) < 1e-4
+
+
+def test_a_model_that_has_no_graph_still_gets_its_file(trained, out, sample, monkeypatch):
+    def refuse(_, path, *__, **___):
+        path.write_bytes(b"a graph that doesn't load")
+        raise InputError("It can't be written as ONNX.")
+
+    monkeypatch.setattr(size, "export_onnx", refuse)
+    report = compress(trained, out, sample["train"].select(range(3)), eval_data=sample["validation"])
+    assert says(report, "There is no model.onnx") and report.verdict == "met" and list(report.sizes) == ["model.h5"]
+    assert not (out / "model.onnx").exists() and "onnxruntime.Inference" not in (out / "README.md").read_text()

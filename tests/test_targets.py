@@ -94,7 +94,7 @@ def test_static_ranges_hold_on_text_that_calibration_never_saw(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"target": "openvino"}, "standard"), ({"target": "standard", "goal": "size"}, "no graph")]
+    ("options", "message"), [({"target": "openvino"}, "standard"), ({"target": "x", "goal": "size"}, "standard")]
 )
 def test_a_target_that_doesnt_fit_is_refused_first(tmp_path, options, message):
     with pytest.raises(InputError, match=message):

@@ -84,6 +84,7 @@ def narrowed(job):
 STANDARD, ALL = {"target": "standard"}, [ST, OPTIMUM, FASTEMBED, JS]
 MODERN = {"family": "modernbert", "num_hidden_layers": 2, "local_attention": 8, "max_position_embeddings": 8192}
 DEBERTA, TRIM = {"family": "deberta-v2", "type_vocab_size": 2, **V3}, {"data": SAMPLE[:8], "trim_vocabulary": True}
+PACKED, MANY = {"goal": "size", "max_mb": 0.13}, {"intermediate_size": 4096}  # about two bits for each weight
 CASES = {  # the task, how to save the model, the arguments of compress, and the tools that the card must have
     "distilbert": ("classification", plain("classification", family="distilbert"), {}, [OPTIMUM, JS]),
     "pairs": ("pairs", plain("pairs"), {}, [ST, OPTIMUM, JS]),
@@ -107,6 +108,8 @@ CASES = {  # the task, how to save the model, the arguments of compress, and the
     ),
     "student": ("embedding", embedder("bert", "mean"), {"goal": "speed"}, ALL),
     "cascade": ("pairs", plain("pairs"), {"goal": "speed"}, [ST, OPTIMUM, JS]),
+    "packed": ("embedding", plain("embedding", **MANY), PACKED, ALL),
+    "standard packed": ("pairs", plain("pairs", **MANY), PACKED | STANDARD, [ST, OPTIMUM, OPENVINO, JS]),
     "vector only": ("embedding", embedder("bert", "cls"), {"target": "onnxruntime"}, [FASTEMBED, JS]),
     "standard": ("pairs", plain("pairs", num_hidden_layers=2), STANDARD, [ST, OPTIMUM, OPENVINO, JS]),
     "standard answers": ("answers", plain("answers"), STANDARD, [OPTIMUM, OPENVINO, JS]),

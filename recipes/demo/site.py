@@ -52,8 +52,8 @@ def write_site(out: Path, site: Path) -> None:
     for name, source in sources.items():
         (site / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source, site / name)
-    if "model.onnx" not in sources:  # the goal size writes no graph
-        export_onnx(storage.load(out / "model.h5"), site / "model.onnx", int8=True, tokenizer=out)
+    if "model.onnx" not in sources:  # the goal size of the first release wrote no graph
+        export_onnx(storage.load(out / "model.h5"), site / "model.onnx", int8=True, tokenizer=out, packed=True)
 
 
 def _settings(out: Path) -> dict[str, Any]:

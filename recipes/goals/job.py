@@ -67,11 +67,14 @@ class Job:
 
         Such a model is not delivered, which is the only choice that a candidate's held-out score makes.
         """
-        variants = {"original": self.original, "result": self.original.using(model)}
-        outputs = variants["result"].predict(self.held_out, batch_size, "Scoring the result")
+        outputs = self.original.using(model).predict(self.held_out, batch_size, "Scoring the result")
+        return outputs, self.lost(outputs)
+
+    def lost(self, outputs: Any) -> float | None:
+        variants = dict.fromkeys(("original", "result"), self.original)
         row = score(variants, self.held_out, outputs={"original": self.reference, "result": outputs})[-1]
         assert row.change is not None and row.interval is not None
-        return outputs, -row.change if verdict(row.change, row.interval, self.max_drop) == "missed" else None
+        return -row.change if verdict(row.change, row.interval, self.max_drop) == "missed" else None
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,9 @@ class Outcome:
     refined: bool = False  # whether the weights were rounded by GPTQ
     student: Any = None  # the model in the graph, if it is not the job's
     curve: tuple[dict[str, Any], ...] = ()
+    graph_outputs: np.ndarray | None = None  # for the held-out rows, of the graph that the goal size writes too
+    lossless: bool = False  # whether that goal left the weights as they were
+    target: str | None = None  # of the graph, if it is not the job's
 
 
 @contextmanager

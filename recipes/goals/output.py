@@ -21,7 +21,7 @@ from recipes.tasks import Task
 MODEL = "model.onnx"
 PRUNED = "pruned.h5"
 SMALL = "model.h5"
-_ALWAYS = (MODEL, f"{MODEL}.data", "README.md", "report.json", "config.json")  # a model.onnx would hide a model.h5
+_ALWAYS = (MODEL, f"{MODEL}.data", "README.md", "report.json", "config.json")
 # What transformers keeps of the source's way to cut and pad. Other tools would cut texts by these.
 _CUTTING = ("max_length", "max_len", "stride", "truncation", "truncation_strategy", "padding", "pad_to_multiple_of")
 

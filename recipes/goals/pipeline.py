@@ -33,8 +33,9 @@ from recipes.measure import Predictor, Report, compare
 from recipes.measure.comparison import require_finite, warn_early
 from recipes.measure.error_analysis import as_requested, check_requests
 from recipes.measure.loading import file_provenance, model_file, open_checkpoint
-from recipes.measure.quality import check_max_drop
+from recipes.measure.quality import check_max_drop, within
 from recipes.measure.render import vocabulary_line
+from recipes.measure.sizes import sizes
 from recipes.models import Checkpoint, Model, find_encoder, head_of
 from recipes.models.checkpoint import reconfigured
 from recipes.models.heads import ANSWER, EMBEDDING, is_multi_label, settings_for
@@ -53,16 +54,11 @@ class Goal:
     held_out_share: float = 0.5  # the most of the time that scoring the held-out rows may take
     check: Callable[[Any, float | None], None] | None = None  # of the model and max_mb, if the goal takes max_mb
 
-    @property
-    def exports(self) -> bool:
-        """Whether the result is an ONNX graph, and so is expected to be faster."""
-        return self.files[0] == output.MODEL
-
 
 GOAL_TABLE = {
     "int8": Goal(int8.run, (output.MODEL,), trains=False),
     "speed": Goal(speed.run, (output.MODEL, output.PRUNED)),
-    "size": Goal(size.run, (output.SMALL,), held_out_share=0.25, check=size.check),
+    "size": Goal(size.run, (output.SMALL, output.MODEL), held_out_share=0.25, check=size.check),
 }
 GOALS = tuple(GOAL_TABLE)
 
@@ -116,13 +112,13 @@ def compress(
         data: Anything that ``load_data`` takes. Labels are optional.
         goal: "int8" writes a fused int8 ``model.onnx``. "speed" prunes and distils the model first, may make a
             cascade of it, and also leaves ``pruned.h5``, for PyTorch. "size" writes the smallest ``model.h5``, for
-            ``recipes.load``.
+            ``recipes.load``, and a packed ``model.onnx`` with the same weights.
         max_drop: The loss allowed in the task's main metric, on a 0-1 scale: 0.01 is one point.
         minutes: An upper limit on the whole call. Fewer rows are used if that is what it takes, and "speed" and
             "size" search for most of it.
         out: A folder. It changes only at the end, and files that an earlier run didn't write are left alone.
-        max_mb: With the goal "size", ask for the best model in at most this many million bytes. ``max_drop`` then
-            only sets the verdict.
+        max_mb: With the goal "size", ask for the best ``model.h5`` of at most this many million bytes. ``max_drop``
+            then only sets the verdict.
         max_ms: With the goal "speed", ask for the best model whose mean time for a call is at most this, on this
             machine. ``max_drop`` then only sets the verdict.
         cascade: With the goal "speed", whether n-grams may answer the easiest rows and the original the hardest.
@@ -160,8 +156,6 @@ def compress(
         raise unknown("goal", goal, GOALS)
     chosen = GOAL_TABLE[goal]
     check_target(target)
-    if target != "compatible" and not chosen.exports:
-        raise InputError(f"The goal {goal} writes no graph. Leave target out, or choose another goal.")
     scripts = trimming.scripts_asked_for(trim_vocabulary)
     check_max_drop(max_drop)
     check_requests(threshold, show_changed)
@@ -184,7 +178,7 @@ def compress(
     require_names(label_names=label_names)
     max_drop, minutes, max_mb, threshold, seed = map(python_number, (max_drop, minutes, max_mb, threshold, seed))
     eval_rows, max_length, batch_size, threads = map(python_number, (eval_rows, max_length, batch_size, threads))
-    out = output.usable_folder(out, [*chosen.files, *[tools.JS_GRAPH] * chosen.exports], model_file(model))
+    out = output.usable_folder(out, [*chosen.files, tools.JS_GRAPH], model_file(model))
 
     # The rows are read first, so that a mistake in them is reported before a model is downloaded.
     columns = {"text": text, "text_pair": text_pair, "label": label}
@@ -206,7 +200,7 @@ def compress(
     original = replace(original, task=as_requested(original.task, metric, threshold))
     rows = _split(original, sources, chosen.trains, eval_rows, seed)
     warn_early(original, rows.held_out, max_drop, "original")
-    if traced := chosen.exports and find_encoder(checkpoint.model) is None:
+    if traced := find_encoder(checkpoint.model) is None:
         progress.notice(f"Attention can't be fused for {checkpoint.name}. The fallback, tracing it, gains less speed.")
     batch_invariant = isinstance(original.task, Embedding) if batch_invariant is None else bool(batch_invariant)
     checkpoint, threads = _as_served(checkpoint, original.task), original.backend.threads
@@ -226,8 +220,8 @@ def compress(
     with open_workspace(key, out, threads) as workspace, machine.torch_threads(threads):
         draft, config = workspace.folder / DRAFT, checkpoint.model.config
         output.save_companions(draft, config, checkpoint.tokenizer, original.backend.inputs, original.max_length)
-        # sentence-transformers needs a graph, and of an embedder's graph the token vectors.
-        if modules := chosen.exports and not (target == "onnxruntime" and isinstance(original.task, Embedding)):
+        # sentence-transformers needs an embedder's token vectors.
+        if modules := not (target == "onnxruntime" and isinstance(original.task, Embedding)):
             tools.save_modules(draft, checkpoint.model, checkpoint.model, original.max_length)
         output.require_room(out, draft)
         weights = sum(parameter.numel() for parameter in checkpoint.model.parameters())
@@ -304,19 +298,20 @@ def _report(
 
     ``before`` is the user's model, and its outputs for the held-out rows.
     """
-    cost = int8.cost_of_standard(job, outcome) if job.target == "standard" else None
+    cost = int8.cost_of_standard(job, outcome) if job.target == "standard" and outcome.writer else None
     result = job.original.using(job.draft / GOAL_TABLE[goal].files[0])
     outputs = result.predict(job.held_out, job.batch_size) if outcome.outputs is None else outcome.outputs
+    graph = {} if outcome.graph_outputs is None else {output.MODEL: outcome.graph_outputs}
     report = compare(
-        {"original": before[0], goal: result},
+        {"original": before[0], **{name: job.original.using(job.draft / name) for name in graph}, goal: result},
         job.held_out,
         model=checkpoint.name,
         batch_size=job.batch_size,
         max_drop=job.max_drop,
         timing_seconds=min(4 if job.point else 20, job.budget.left() / 2),
-        outputs={"original": before[1], goal: outputs},
+        outputs={"original": before[1], goal: outputs} | graph,
         show_changed=show_changed,
-        expect_faster=GOAL_TABLE[goal].exports,
+        expect_faster=goal != "size",
     )
     notes = [*checkpoint.notes, *rows.notes, *report.notes, *outcome.notes]
     choices = f"Choices were made on {outcome.tuning_rows:,} other rows; the" if outcome.tuning_rows else "The"
@@ -328,9 +323,14 @@ def _report(
         "float_layers": outcome.float_layers,
         "candidates": outcome.candidates,
         "curve": outcome.curve,
-        "target": job.target if GOAL_TABLE[goal].exports else None,
+        "target": (outcome.target or job.target) if outcome.writer else None,
         "standard_speed": cost,
     }
+    if goal == "size":
+        found["sizes"] = {name: sizes(job.draft / name) for name in (output.SMALL, *graph)}
+        found |= {"rows": (report.rows[0], report.rows[-1]), "graph": report.rows[1] if graph else None}
+        if not within(report.rows[1].change or 0, job.max_drop) and report.verdict == "met":
+            notes.append("The verdict is about model.h5. On these rows, model.onnx loses more than max_drop.")
     return replace(report, goal=goal, notes=tuple(dict.fromkeys(notes)), **found)
 
 

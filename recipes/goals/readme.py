@@ -35,7 +35,7 @@ import onnxruntime
 {load}
 if [int(number) for number in onnxruntime.__version__.split(".")[:2]] < [1, 21]:
     raise RuntimeError("onnxruntime before 1.21 gets padded batches wrong. Run: pip install -U onnxruntime")
-session = onnxruntime.InferenceSession("{graph}", providers=["CPUExecutionProvider"])
+session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
 
 
 def run(columns):
@@ -44,7 +44,7 @@ def run(columns):
 
 {use}```
 
-The report's scores were measured {measured}.
+The report's scores were measured with `batch_size={batch_size}`.
 {tools}{demo}{provenance}"""
 _DEMO = """
 ## Try it in a browser
@@ -67,18 +67,16 @@ _PIPELINE_TAGS = {  # the hub's names; any other task is text-classification
     "reranking": "text-ranking",
 }
 _UNPACK = """\
-## Load it
+## Load it in PyTorch
 
-`model.h5` is all that `recipes.load` needs. With `compression-recipes` installed, in this folder:
+`model.h5` is the smaller file, and all that `recipes.load` needs. With `compression-recipes` installed,
+in this folder:
 
 ```python
 import recipes
 
 model = recipes.load("model.h5")  # a torch module, called like the original
-recipes.export_onnx(model, "fast.onnx", int8=True, tokenizer=".")  # larger on disk, and several times faster
 ```
-
-The next section runs that `fast.onnx`. Export it again whenever `model.h5` changes.
 
 """
 # The import and the encoding step, with a tokenizer.json and, for the few tokenizers that have none, without.
@@ -115,20 +113,20 @@ def readme(report: Report, *, pairs: bool, classes: Sequence[str], task: Task | 
         imports = _OFFSET_IMPORTS
     sentencepiece = any(name.endswith((".model", ".spm")) for name in report.files)
     small = report.goal == "size"
-    return _PAGE.format(
+    page = _PAGE.format(
         metadata=_metadata(report, task),
-        tools="".join(_TOOL.format(**usage._asdict()) for usage in (() if small else usages(report, task, pairs))),
+        tools="".join(_TOOL.format(**usage._asdict()) for usage in usages(report, task, pairs)),
         demo=_DEMO * (light and "model.onnx.data" not in report.files),
         provenance=render.provenance(report),
         first=_UNPACK * small,
-        graph="fast.onnx" if small else "model.onnx",
-        measured="on `model.h5`" if small else f"with `batch_size={report.batch_size}`",
+        batch_size=report.batch_size,
         table=printable(render.markdown(report)).replace("\t", r"\t"),
         library="tokenizers" if light else "transformers" + " sentencepiece protobuf" * sentencepiece,
         imports=imports,
         load=load,
         use=use if windowed else f"{tokenize}\n\n{use}",
     )
+    return page.rpartition("\n## Run it\n")[0] if small and not report.graph else page
 
 
 def _metadata(report: Report, task: Task) -> str:

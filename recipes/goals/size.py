@@ -1,15 +1,17 @@
-"""The goal ``size``: write the smallest ``model.h5`` that stays close enough, or the closest one under a size."""
+"""The goal ``size``: the smallest ``model.h5`` that stays close enough, or the closest under a size, and its graph."""
 
 from __future__ import annotations
 
+import copy
 import shutil
+import warnings
 from dataclasses import replace
 from typing import Any
 
 import datasets
 
-from recipes import progress, storage
-from recipes.errors import InputError, first_line
+from recipes import machine, progress, storage
+from recipes.errors import AccuracyWarning, InputError, first_line
 from recipes.goals import output
 from recipes.goals.int8 import smoothquant_scales
 from recipes.goals.job import Job, Outcome
@@ -18,14 +20,15 @@ from recipes.goals.size_stages import QUANTIZED, STEP_SIZES, Stages, report_row
 from recipes.models import find_encoder
 from recipes.models.blocks import DESCRIBED
 from recipes.quantize.post_training import round_to_nearest
-from recipes.runtime.export import store_scales
+from recipes.runtime import export_onnx
+from recipes.runtime.stored_codes import store_scales
 from recipes.storage.saving import checked_record
 
 MARGIN = 0.4  # of max_drop, that the search aims at: the estimate runs low, and a closer file is little larger
 MOST_RATIO = 500  # that max_mb may ask for
 ENOUGH_ROWS = 1000  # to estimate a drop of one point from
 _TUNING_SHARES = 0.04, 0.15  # of the time, for the original to read the tuning rows; and the most, to get enough
-_SECONDS_PER_MILLION_WEIGHTS = 0.1  # to round to nearest, save and load
+_SECONDS_PER_MILLION_WEIGHTS = 0.3  # to write the graph, and maybe to round to nearest, save and load
 _SEVEN_BITS = "so the weights were only rounded to 7 bits"
 _NEAREST = "so the weights were only rounded to the nearest step"
 
@@ -50,17 +53,45 @@ def check(model: Any, max_mb: float | None) -> None:
 
 
 def run(job: Job) -> Outcome:
-    """Put ``model.h5`` in the draft."""
+    """Put ``model.h5`` in the draft, and ``model.onnx`` with the same weights."""
+    outcome = _smallest(job)
+    machine.release_memory()
+    model: Any = storage.load(job.draft / output.SMALL)
+    try:
+        return _with_graph(job, model, replace(outcome, student=model))
+    except InputError as error:
+        for part in job.draft.glob(f"{output.MODEL}*"):
+            part.unlink()
+        return replace(outcome, notes=(*outcome.notes, f"There is no model.onnx. {error}"))
+
+
+def _with_graph(job: Job, model: Any, outcome: Outcome) -> Outcome:
+    """In int8, unless nothing was rounded, or rounding the activations too is what misses ``max_drop``."""
+    path, tokenizer = job.draft / output.MODEL, copy.copy(job.original.tokenizer)
+    tokenizer.model_input_names = list(job.original.backend.inputs)  # a student must not ask for more inputs
+    options: Any = {"tokenizer": tokenizer, "batch_invariant": job.batch_invariant, "packed": True}
+    rounded = not outcome.lossless
+    with warnings.catch_warnings(action="ignore", category=AccuracyWarning):  # the report scores it on real text
+        writer = export_onnx(model, path, rounded, target=job.target, **options).writer
+        outputs, lost = job.check(path, job.batch_size)
+        if lost and rounded and job.target != "standard" and job.lost(outcome.outputs) is None:
+            export_onnx(model, path, True, target="standard", **options)
+            note = f"In int8 the graph lost {100 * lost:.2f} points, so it computes in float, which is slower."
+            outcome = replace(outcome, notes=(*outcome.notes, note), target="standard")
+            outputs = job.check(path, job.batch_size)[0]
+    return replace(outcome, graph_outputs=outputs, writer=writer)
+
+
+def _smallest(job: Job) -> Outcome:
     if not job.max_mb and not job.max_drop:
         return _lossless(job, "No rounded model can promise max_drop=0")
     if job.max_mb and job.max_mb > 4 * _millions(job.model):
         outcome = _lossless(job, "The whole model fits in max_mb")
         if (job.draft / output.SMALL).stat().st_size <= 1e6 * job.max_mb:
             return outcome
-    # The original has read the held-out rows by now. Half of that time is kept, in case of a second file.
+    # The original has read the held-out rows by now. That time goes to the graph, which must read them too.
     row_seconds = job.budget.row_seconds / 2
-    seconds = job.budget.left_to_search() + len(job.held_out) * row_seconds / 2
-    seconds -= _SECONDS_PER_MILLION_WEIGHTS * _millions(job.model)
+    seconds = job.budget.left_to_search() - _SECONDS_PER_MILLION_WEIGHTS * _millions(job.model)
     usual, most = (int(share * seconds / row_seconds) for share in _TUNING_SHARES)
     search = Search(job, seconds, max(usual, min(most, ENOUGH_ROWS)), MARGIN * job.allowed)
     evaluating, notes = len(search.rows) * row_seconds, []
@@ -120,7 +151,7 @@ def _seven_bits(job: Job, rows: datasets.Dataset, note: str) -> Outcome:
 
 def _lossless(job: Job, reason: str) -> Outcome:
     storage.save(job.model, job.draft / output.SMALL)
-    return Outcome((f"{reason}, so nothing was rounded.",), outputs=_check_draft(job)[0])
+    return Outcome((f"{reason}, so nothing was rounded.",), outputs=_check_draft(job)[0], lossless=True)
 
 
 def _check_draft(job: Job) -> tuple[Any, float | None]:

@@ -19,7 +19,7 @@ from recipes.goals.students import TEACHER_SHARE
 from recipes.models.shapes import head_size, require_encoder, shape_of
 from recipes.prune.latency import weight_count
 from recipes.quantize.post_training import GPTQQuantizer, fine_tune_scales, round_to_nearest
-from recipes.runtime.export import store_scales
+from recipes.runtime.stored_codes import store_scales
 from recipes.training.packed import Batch
 
 STAGES = PRUNED, DISTILLED, QUANTIZED, TUNED = "pruned", "distilled", "quantized", "scales fine-tuned"

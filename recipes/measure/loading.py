@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ import transformers
 from recipes import machine, storage
 from recipes.errors import InputError
 from recipes.measure.backends import Backend, OnnxBackend, PooledBackend, TorchBackend
+from recipes.measure.report import Report
 from recipes.models import Checkpoint, Model, heads, load_checkpoint
 from recipes.models.embedder import OUTPUT, EmbedderSettings
 from recipes.models.provenance import file_hashes, is_hub_name
@@ -99,7 +101,10 @@ def model_file(model: Model) -> Path | None:
     from_inc = (path / "inc_config.json").is_file()  # weights that only INC's environment can open
     if not from_inc and (any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin"))):
         return None
-    return next((file for file in (path / "model.onnx", path / "model.h5") if file.is_file()), None)
+    found = [file for file in (path / "model.onnx", path / "model.h5") if file.is_file()]
+    with suppress(InputError):  # the goal size writes both, and its report is of the second
+        found = found[::-1] if len(found) == 2 and Report.load(path).goal == "size" else found
+    return next(iter(found), None)
 
 
 def _may_be_incomplete(model: Model) -> bool:

@@ -127,7 +127,7 @@ def _table(report: Report, style: str, gap: str = " ") -> str:
             number(row.latency_p95_ms, ".2f"),
             number(row.rows_per_second, ",.0f"),
         ]
-        for row in report.rows
+        for row in filter(None, (*report.rows, report.graph))
     ]
     align = ["left", *["right"] * (len(headers) - 1)]
     return str(tabulate(cells, headers, style, disable_numparse=True, colalign=align))
@@ -146,10 +146,7 @@ def _lines_below(report: Report) -> list[str]:
         if report.shown is not None:
             lines.append(_shown_line(report))
         if report.goal == "size":
-            lines.append(
-                f"The file is {first.bytes / last.bytes:.1f}x smaller than the {first.variant}. It computes in float; "
-                "recipes.export_onnx(..., int8=True) makes it fast."
-            )
+            lines += _size_lines(report)
         elif report.stages and first.latency_mean_ms and last.latency_mean_ms:
             lines.append(
                 f"{last.variant} has {first.latency_mean_ms / last.latency_mean_ms:.2f}x the speed of {first.variant} "
@@ -166,7 +163,7 @@ def _lines_below(report: Report) -> list[str]:
             f"{cost['latency']:.2f}x the speed of the default target at a batch of {report.batch_size}, and "
             f"{cost['throughput']:.2f}x in large batches."
         )
-    elif report.writer:
+    elif report.writer and report.target != "standard":
         lines.append(_WRITERS[report.writer])
     if report.stages:
         lines.append(f"Cascade, with the share that each stage answers: {'; '.join(map(_stage, report.stages))}.")
@@ -185,6 +182,16 @@ def _lines_below(report: Report) -> list[str]:
         f"{report.throughput_batch_size} sorted by length.",
         "; ".join(f"{name} {value}" for name, value in report.environment.items()),
     ]
+
+
+def _size_lines(report: Report) -> Iterator[str]:
+    first, last = report.rows[0], report.rows[-1]
+    graph = " model.onnx has the same weights." * bool(report.graph)
+    yield f"model.h5 is {first.bytes / last.bytes:.1f}x smaller than the {first.variant}, and computes in float.{graph}"
+    places = {"download": "to download (gzipped, with the tokenizer)", "disk": "on disk", "memory": "in memory"}
+    for name, sizes in (report.sizes or {}).items():
+        parts = [f"{sizes[key] / 1e6:,.2f} MB {place}" for key, place in places.items() if key in sizes]
+        yield f"{name} takes {', '.join(parts)}."
 
 
 def vocabulary_line(vocabulary: dict[str, Any]) -> str:

@@ -77,6 +77,8 @@ class Report:
     classes: tuple[str, ...] = ()  # a name for each logit
     stages: tuple[dict[str, Any], ...] = ()  # if the last row is a cascade, the share of the rows that each answers
     curve: tuple[dict[str, Any], ...] = ()  # what else the goal speed could have delivered
+    graph: Row | None = None  # the model.onnx that the goal size writes beside the model.h5 of the last row
+    sizes: dict[str, dict[str, int]] | None = None  # of each of those two, the bytes to download, on disk and in memory
 
     def __getitem__(self, variant: str) -> Row:
         if variant not in self:
@@ -131,7 +133,8 @@ class Report:
         try:
             saved = json.loads(path.read_text(encoding="utf-8"))
             if saved["format"] <= FORMAT:
-                return _build(cls, saved | {"rows": [_build(Row, row) for row in saved["rows"]]})
+                graph = saved.get("graph") and _build(Row, saved["graph"])
+                return _build(cls, saved | {"rows": [_build(Row, row) for row in saved["rows"]], "graph": graph})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"Can't read a report from {path} ({error}). Pass one that recipes wrote.") from error
         raise InputError(f"{path} has format {saved['format']}, newer than {FORMAT}. Upgrade compression-recipes.")

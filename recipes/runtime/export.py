@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +25,12 @@ from recipes.models.sentence import is_loaded_wrapper
 from recipes.models.sources import quiet_transformers
 from recipes.models.tokenization import load_tokenizer, token_limit
 from recipes.runtime.direct import write_direct
-from recipes.runtime.graph import Graph, fits_kernel
+from recipes.runtime.graph import Graph
 from recipes.runtime.session import external_files, open_session
+from recipes.runtime.stored_codes import with_stored_codes
 from recipes.runtime.traced import trace, write_traced
 from recipes.tasks import check_task_name
-from recipes.tensor import Int8Plan, quantized_weights, round_weights, weight_layers
+from recipes.tensor import Int8Plan
 from recipes.tensor.dynamic import with_float_layers
 
 FLOAT_TOLERANCE = 1e-3  # errors are relative, in the L2 norm; a right float graph is near 1e-6
@@ -59,18 +59,20 @@ def export_onnx(
     task: str | None = None,
     batch_invariant: bool | None = None,
     target: str = "onnxruntime",
+    packed: bool = False,
 ) -> Export:
     """Write a loaded transformers encoder as ONNX, with free batch and length. The model is not changed.
 
     ``int8`` rounds the linear and embedding weights without looking at any data; ``compress`` calibrates and
-    measures too. Weights that are quantized already keep their integers, except in the few layers that the goal
-    "size" stored SmoothQuant scales for. ``tokenizer`` decides whether the graph takes ``token_type_ids``. The outputs
+    measures too. Weights that are quantized already keep their integers. ``packed`` stores those in as few bits as they
+    need, which gives the same results from a smaller file that takes longer to load.
+    ``tokenizer`` decides whether the graph takes ``token_type_ids``. The outputs
     are those of the model's head, and ``task`` is checked against that; ``task="embedding"`` gives a bare encoder its
     pooling, which a ``SentenceTransformer`` has already.
     ``batch_invariant`` makes an int8 result independent of the other texts in its batch, at some cost in speed. It
     is the default for an embedder. ``target`` is as in ``compress``.
     """
-    require_flags(int8=int8)
+    require_flags(int8=int8, packed=packed)
     check_target(target)
     if is_loaded_wrapper(model):
         model = load_checkpoint(model, tokenizer)
@@ -88,15 +90,8 @@ def export_onnx(
     if (path := Path(path).expanduser()).is_dir():
         raise InputError(f"{path} is a folder. Pass a file name, such as {path / 'model.onnx'}.")
     files.require_writable(path.parent)
-    kept = quantized_weights(model)
     exporter = Exporter(with_float_layers(model), None if tokenizer is None else load_tokenizer(tokenizer))
-    plan = round_weights(exporter.model, input_scales=stored_scales(exporter.model)) if int8 else Int8Plan()
-    kept = {name: codes for name, codes in kept.items() if name not in plan.input_scales}
-    if not int8:  # what computes in float goes on doing so, with the very same values
-        tables = {name for layer, name in weight_layers(model).items() if isinstance(layer, torch.nn.Embedding)}
-        floats = dict(model.named_parameters())
-        kept = {n: codes for n, codes in kept.items() if n not in floats or (n in tables and fits_kernel(codes))}
-    plan = replace(plan, weights={**plan.weights, **kept}, batch_invariant=batch_invariant)
+    plan = replace(with_stored_codes(model, exporter.model, int8), batch_invariant=batch_invariant, packed=packed)
     result = exporter.write(path, for_target(plan, target, model))
     if not result.error <= INT8_TOLERANCE:
         warnings.warn(
@@ -211,34 +206,3 @@ class Exporter:
             "token_type_ids": mask * (columns >= length // 3) * (getattr(config, "type_vocab_size", 0) > 1),
         }
         return {name: tensors[name] for name in self.inputs}
-
-
-def store_scales(model: Any, scales: Mapping[str, torch.Tensor]) -> None:
-    """Keep SmoothQuant scales in the model's config, so that an export with no calibration set can still use them.
-
-    ``config.smoothing`` maps a weight's name to one letter for each input channel: "k" is 1, and each later letter
-    doubles it; "-" is 0, for an outlier channel. Any scales give the same model in float, so stale or edited ones
-    can only change the rounding error.
-    """
-    letters = {name: (each.log2().round() + ord("k")).clamp(ord("a"), ord("z")) for name, each in scales.items()}
-    stored = {
-        name: bytes(each.where(scales[name] > 0, ord("-")).int().tolist()).decode() for name, each in letters.items()
-    }
-    for config in (model.config, model.base_model.config):  # an embedder has two
-        config.smoothing = stored
-
-
-def stored_scales(model: Any) -> dict[str, torch.Tensor]:
-    """The stored scales that still fit their layers. Equal ones are one tensor, so that layers can share a product."""
-    stored, layers = getattr(model.config, "smoothing", None), weight_layers(model)
-    if not isinstance(stored, dict):
-        return {}
-    tables = {name for layer, name in layers.items() if not isinstance(layer, torch.nn.Linear)}
-    read = cache(
-        lambda letters: torch.tensor([0.0 if each == "-" else 2.0 ** (ord(each) - ord("k")) for each in letters])
-    )
-    return {
-        name: read(stored[name])
-        for layer, name in layers.items()
-        if name not in tables and re.fullmatch(f"[a-z-]{{{layer.in_features}}}", str(stored.get(name)))
-    }

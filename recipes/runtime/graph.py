@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from recipes import __version__
+from recipes.runtime.packed_constants import packed
 from recipes.runtime.standard import IN_STANDARD_OPERATORS
 from recipes.tensor import Grid, Int8Plan, QuantizedTensor, can_saturate, quantize_for_kernel, weight_layers
 from recipes.tensor.plan import input_factors
@@ -63,12 +64,21 @@ class Graph:
         return self._nodes[key]
 
     def constant(self, value: Tensor | np.ndarray | np.generic, name: str | None = None) -> str:
-        """Store a tensor. One that has a name is stored once, however often it is used."""
+        """Store a tensor, packed if the plan says so. One that has a name is stored once, however often it is used."""
+        array = value.detach().numpy() if isinstance(value, Tensor) else np.asarray(value)
+        if not self.plan.packed or name in self._stored or not (unpacked := packed(self, array)):
+            return self.plain(array, name)
+        if name:
+            self._stored.add(name)
+            self.proto.graph.node.append(helper.make_node("Identity", [unpacked], [name]))
+        return name or unpacked
+
+    def plain(self, array: np.ndarray | np.generic, name: str | None = None) -> str:
+        """A constant that is never packed."""
         name = name or f"constant.{len(self._stored)}"
         if name not in self._stored:
             self._stored.add(name)
-            array = value.detach().numpy() if isinstance(value, Tensor) else np.asarray(value)
-            self.proto.graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
+            self.proto.graph.initializer.add().CopyFrom(numpy_helper.from_array(np.asarray(array), name))
         return name
 
     def ints(self, value: int | list[int]) -> str:
@@ -86,6 +96,13 @@ class Graph:
     def lookup(self, ids: str, layer: nn.Embedding) -> str:
         """Rows of an embedding table. In int8, only the rows that are read are turned back to float."""
         name = self.names[layer]
+        if table := self.plan.factors.get(name):
+            mix = self.op("Gather", self.constant(table.mix.codes, f"{name}.mix"), ids)
+            basis = self.constant(table.basis, f"{name}.basis")
+            factors = (self.op("Cast", codes, to=TensorProto.FLOAT) for codes in (mix, basis))
+            scales = self.constant(table.mix.spread(table.mix.scale)[:, :1], f"{name}.row_scale")
+            rows = self.op("Mul", self.op("MatMul", *factors), self.op("Gather", scales, ids))
+            return self.op("Add", rows, self.constant(table.centre, f"{name}.centre"))
         self._tables.add(name)
         if name not in self.plan.weights:
             return self.op("Gather", self.constant(layer.weight, name), ids)

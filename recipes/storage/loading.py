@@ -75,7 +75,7 @@ def load(
 @dataclass(frozen=True)
 class TensorInfo:
     name: str
-    form: str  # the codec: "dense", "csr" or "entropy"; or "tied", for another name of a tensor that is listed already
+    form: str  # the codec: "dense", "csr", "entropy" or "context"; or "tied", for another name of a listed tensor
     dtype: str  # as stored
     shape: tuple[int, ...]
     bytes: int  # with its scales and tables, and without HDF5's own records

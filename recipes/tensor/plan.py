@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from recipes.errors import InputError
-from recipes.tensor.quantized import QuantizedTensor
+from recipes.tensor.quantized import LowRank, QuantizedTensor
 from recipes.tensor.rounding import quantize_for_kernel, quantize_symmetric
 
 FEWEST_ROWS = 16  # a smaller matrix, such as a classifier's last, stays in float: rounding it would save nothing
@@ -38,6 +38,8 @@ class Int8Plan:
     With ``token_vectors``, an embedder has a second output, ``last_hidden_state``, for tools that do their own pooling.
     With ``hidden_states``, the first outputs are what each layer passes on, for distillation.
     With ``standard``, the graph has standard ONNX operators alone, and its activations stay in float.
+    A table in ``factors`` is stored as that low-rank product, and only the rows that are read are multiplied out.
+    With ``packed``, the file holds its constants in as few bits as they need, and unpacks them on loading.
     """
 
     weights: Mapping[str, QuantizedTensor] = field(default_factory=dict)
@@ -52,6 +54,8 @@ class Int8Plan:
     bias_corrections: Mapping[str, Tensor] = field(default_factory=dict)
     float_rows: Mapping[str, Tensor] = field(default_factory=dict)
     hidden_states: bool = False
+    factors: Mapping[str, LowRank] = field(default_factory=dict)
+    packed: bool = False
 
     def without(self, names: Collection[str]) -> Int8Plan:
         """The same plan, with these weights in float."""
