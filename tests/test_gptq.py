@@ -21,6 +21,7 @@ from recipes.runtime.stored_codes import store_scales, stored_scales
 from recipes.tensor import quantized_weights
 from recipes.training.augmentation import DataAugmentation
 from recipes.training.cached_teacher import Teacher
+from recipes.training.calibration import Moments
 
 
 def normal(*shape, seed=0):
@@ -177,6 +178,14 @@ def test_an_eight_bit_step_uses_all_of_int8_and_a_smaller_one_is_refused():
     for wrong in (0, 128, "7", True):
         with pytest.raises(InputError, match="largest_code"):
             gptq(weight, covariance, step, largest_code=wrong)
+
+
+def test_inputs_that_hardly_vary_still_get_their_covariance():
+    moments, x = Moments(8, 1), 100 + 0.01 * normal(400, 8)
+    for batch in x.split(100):
+        moments.add(batch, torch.ones(100, 1))
+    torch.testing.assert_close(moments.covariance(), x.double().T.cov(correction=0).float(), rtol=0, atol=1e-7)
+    torch.testing.assert_close(moments.mean(), x.mean(0))
 
 
 def test_gradients_that_are_not_finite_are_refused(model, batches, texts):

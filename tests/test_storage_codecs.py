@@ -133,7 +133,7 @@ def test_every_bit_comes_back(codec, array):
 def test_the_specification_reads_any_entropy_coded_matrix(rows, columns, density, dtype):
     matrix = codes((rows, columns), density**4 * np.linspace(0, 2, rows)[:, None]).astype(dtype)
     out = np.zeros_like(matrix)
-    read_entropy(entropy_coding.encode(matrix), out)
+    read_entropy("entropy", entropy_coding.encode(matrix), out)
     np.testing.assert_array_equal(out, matrix)
 
 

@@ -39,11 +39,16 @@ class Moments:
         self._x, self._xx = torch.zeros(values, device=device), torch.zeros(values, values, device=device)
         self._gg = torch.zeros(gradients, gradients, device=device)
         self._weight, self._squares = 1e-30, 0.0
+        # The sums are taken about the first batch's mean. About zero, rounding would swamp a small variance.
+        self._origin = torch.zeros(values, device=device)
 
     def add(self, x: Tensor, gradient: Tensor) -> Tensor:
         """Both have a row for each token. Returns the tokens' weights."""
         weights = gradient.norm(dim=1)
         x, gradient, weight = (part[weights != 0] for part in (x.detach().float(), gradient, weights[:, None]))
+        if len(x) and not self._squares:
+            self._origin = (x * weight).sum(0) / weight.sum()
+        x = x - self._origin
         _add_gram(self._xx, x * weight.sqrt())
         _add_gram(self._gg, gradient / weight.sqrt())
         self._x += (x * weight).sum(0)
@@ -57,11 +62,12 @@ class Moments:
         return max(1.0, self._weight**2 / (self._squares or 1))
 
     def mean(self) -> Tensor:
-        return self._x / self._weight
+        return self._origin + self._x / self._weight
 
     def covariance(self) -> Tensor:
         """The Hessian ``H``."""
-        return _symmetric(self._xx / self._weight - torch.outer(self.mean(), self.mean()))
+        offset = self._x / self._weight
+        return _symmetric(self._xx / self._weight - torch.outer(offset, offset))
 
     def curvature(self) -> Tensor:
         """The Fisher factor ``G``. Its trace is the sum of the gradients' squares, so layers can be compared."""
