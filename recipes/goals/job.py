@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import shutil
 from collections.abc import Iterator
@@ -61,6 +62,12 @@ class Job:
     def labelled(self) -> bool:
         """Whether ``max_drop`` is measured against labels, and not against the original's predictions."""
         return "label" in self.held_out.features
+
+    def student_tokenizer(self) -> Any:
+        """For exporting a student, whose graph must not ask for more inputs than the original does."""
+        tokenizer = copy.copy(self.original.tokenizer)
+        tokenizer.model_input_names = list(self.original.backend.inputs)
+        return tokenizer
 
     def check(self, model: Any, batch_size: int = 1) -> tuple[np.ndarray, float | None]:
         """A model's or a file's outputs for the held-out rows, and what it lost there if its verdict is ``missed``.

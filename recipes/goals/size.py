@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import shutil
 import warnings
 from dataclasses import replace
@@ -67,8 +66,7 @@ def run(job: Job) -> Outcome:
 
 def _with_graph(job: Job, model: Any, outcome: Outcome) -> Outcome:
     """In int8, unless nothing was rounded, or rounding the activations too is what misses ``max_drop``."""
-    path, tokenizer = job.draft / output.MODEL, copy.copy(job.original.tokenizer)
-    tokenizer.model_input_names = list(job.original.backend.inputs)  # a student must not ask for more inputs
+    path, tokenizer = job.draft / output.MODEL, job.student_tokenizer()
     options: Any = {"tokenizer": tokenizer, "batch_invariant": job.batch_invariant, "packed": True}
     rounded = not outcome.lossless
     with warnings.catch_warnings(action="ignore", category=AccuracyWarning):  # the report scores it on real text

@@ -52,8 +52,7 @@ def run(job: Job, search: Search, baseline: Outcome, bound: DropBound, outputs: 
 
     def export(student: Any, path: Path) -> Path:
         like = replace(baseline, float_layers=float_layers(job, student, baseline))
-        tokenizer = copy.copy(job.original.tokenizer)  # a student must not ask for more inputs than the original
-        tokenizer.model_input_names = list(job.original.backend.inputs)
+        tokenizer = job.student_tokenizer()
         return Exporter(student, tokenizer).write(path, int8.plan_like(like, job, student, search.rows)).path
 
     while True:
