@@ -1,47 +1,12 @@
-"""What the goals' search rests on: the estimated drop, the tuning rows, and the choice of the next point."""
+"""What the goals' search rests on: the tuning rows, and the choice of the next point."""
 
 import datasets
-import numpy as np
 import pytest
 
 from recipes.goals import training_rows
 from recipes.goals.bisection import next_point
-from recipes.goals.estimate import estimated_drop
 from recipes.measure import Predictor
 from recipes.models import load_checkpoint
-
-ROWS = datasets.Dataset.from_dict({"text": ["a"] * 4000, "label": [0, 1] * 2000})
-RIGHT = 20 * np.eye(2)[ROWS[:]["label"]]
-
-
-@pytest.fixture
-def task(trained):
-    return Predictor.of(load_checkpoint(trained), ROWS).task
-
-
-def flipped(count):
-    return np.concatenate([RIGHT[:count, ::-1], RIGHT[count:]])
-
-
-def test_changes_count_in_full_without_labels_and_for_less_with_them(task):
-    distance = 0.02 + (0.02 / 4000) ** 0.5 / 2
-    assert estimated_drop(task, ROWS, flipped(80), RIGHT, labelled=False) == pytest.approx((distance / 0.75, 1))
-    assert estimated_drop(task, ROWS, flipped(80), RIGHT) == pytest.approx((np.hypot(distance, 0.04) - 0.04, 0.02))
-    assert estimated_drop(task, ROWS, RIGHT, RIGHT) == (0, 0)
-
-
-def test_changes_count_in_full_on_a_task_that_an_earlier_student_found_easy(task):
-    assert estimated_drop(task, ROWS, flipped(80), RIGHT, least_error=0)[0] > 0.02
-
-
-def test_labels_excuse_changes_that_are_gains_but_not_any_number_of_them(task):
-    assert (
-        estimated_drop(task, ROWS, RIGHT, flipped(200))[0] <= 0.01 < estimated_drop(task, ROWS, RIGHT, flipped(1200))[0]
-    )
-
-
-def test_outputs_that_are_not_finite_never_pass(task):
-    assert not estimated_drop(task, ROWS, RIGHT * np.nan, RIGHT)[0] <= 0.5
 
 
 def test_no_tuning_row_or_piece_of_one_is_trained_on(trained, sample, tokenizer):

@@ -21,11 +21,10 @@ from recipes import InputError, storage
 from recipes.cli import main
 from recipes.goals import size
 from recipes.goals.job import open_workspace
-from recipes.goals.search import Trial
-from recipes.goals.size_stages import QUANTIZED, Stages, best_file
+from recipes.goals.search import Search
 
 pytestmark = pytest.mark.filterwarnings("ignore::recipes.errors.AccuracyWarning")
-STAGES = ["pruned", "taught", "rounded", "mended"]  # as report.json names them
+STAGES = ["taught", "rounded"]  # as report.json names them
 
 
 @pytest.fixture
@@ -69,7 +68,7 @@ def test_the_report_is_of_a_file_that_loads_alone_and_of_a_graph_that_can_be_ser
 @pytest.mark.parametrize("name", TASKS)
 def test_every_task_goes_through_every_stage_and_keeps_its_answers(name, sample, tokenizer, out):
     model, data = task_case(name, sample, out.parent, neurons=256)
-    report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.05)
+    report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.05 if name in DISCRETE else 0.02)
     loaded = recipes.load(out / "model.h5")
     assert list(dict.fromkeys(one["stage"] for one in report.candidates)) == STAGES
     assert chosen(report)["share"] <= 0.51 and isinstance(loaded.config.smoothing, dict)
@@ -154,11 +153,11 @@ def test_if_no_trial_passes_the_result_is_seven_bits(out, tokenizer, sample):
 def test_a_file_that_plainly_misses_on_the_held_out_rows_gives_way_to_a_finer_one(trained, model, out, monkeypatch):
     """The search is real, and then its best file is replaced by one that gets half of the reviews wrong."""
 
-    def spoilt(stages, run=Stages.run):
-        storage.save(always_positive(model), stages.search.file((best := run(stages)).number))
-        return best
+    def spoilt(search, gptq, real=size._acceptable):
+        storage.save(always_positive(model), search.file((passed := real(search, gptq))[-1].number))
+        return passed
 
-    monkeypatch.setattr(Stages, "run", spoilt)
+    monkeypatch.setattr(size, "_acceptable", spoilt)
     report = compress(trained, out)
     assert says(report, "was rejected") and report.verdict == "met", report
 
@@ -209,14 +208,26 @@ def test_a_kill_or_a_full_disk_in_any_stage_leaves_out_as_it_was_and_the_finishe
     assert saved[::2] == saved[1::2] and len(set(saved)) == len(saved) // 2  # no finished trial was made again
 
 
-def test_a_pass_beside_a_far_worse_failure_is_taken_for_luck():
-    def best_step_size(drop_shares):
-        best = best_file([Trial(1, QUANTIZED, 1, drop, step_size=step) for step, drop in drop_shares.items()])
-        return best and best.step_size
+@pytest.mark.slow
+def test_the_test_stops_at_its_first_failure_though_smaller_files_would_pass(trained, out, monkeypatch):
+    tested = []
 
-    assert best_step_size({1.5: 0.6, 1.6: 1.2, 1.0: 0.4}) == 1.5
-    assert best_step_size({1.5: 0.6, 1.6: 3.4, 1.0: 0.4}) == 1.0
-    assert best_step_size({1.5: 0.6, 1.6: 3.4}) is None
+    def second_fails(search, trial):
+        tested.append(trial.step_size)
+        return float(len(tested) == 2)
+
+    monkeypatch.setattr(Search, "tested", second_fails)
+    report = compress(trained, out, max_drop=0.1)
+    steps = sorted(one["coarseness"] for one in report.candidates if one["coarseness"])
+    assert len(steps) > 2 and tested == steps[:2] and chosen(report)["coarseness"] == steps[0]
+
+
+@pytest.mark.slow
+def test_a_student_whose_first_file_fails_the_test_gives_way_to_a_larger_model(wide, out, monkeypatch):
+    monkeypatch.setattr(Search, "tested", lambda search, trial: float(trial.share < 1))
+    report = compress(wide, out, max_drop=0.1)
+    shares = [one["share"] for one in report.candidates if one["coarseness"]]
+    assert shares == sorted(shares) and len(set(shares)) == 3 and chosen(report)["share"] == 1
 
 
 def test_a_graph_that_int8_activations_would_spoil_computes_in_float(trained, model, out, sample, monkeypatch):

@@ -5,9 +5,12 @@ from __future__ import annotations
 import copy
 import gzip
 import logging
+import subprocess
+import venv
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow
 import safetensors.torch
 import torch
@@ -15,6 +18,14 @@ import tutorial_layout
 
 import recipes
 from recipes.tensor import quantize_symmetric
+
+_NNCODEC = """
+import sys, numpy as np
+from nncodec import nnc
+weights, stream, decoded, qp = sys.argv[1:]
+nnc.compress(dict(np.load(weights)), bitstream_path=stream, qp=int(qp))
+np.savez(decoded, **nnc.decompress(stream))
+"""
 
 
 def float16(model: Any) -> tuple[int, Any]:
@@ -54,6 +65,24 @@ def onnx_4_bit(model: Any, folder: Path) -> tuple[int, Path]:
     quantizer.process()
     quantizer.model.save_model_to_file(str(path))
     return path.stat().st_size, path
+
+
+def nncodec(model: Any, folder: Path, qp: int) -> tuple[int, Any]:
+    """Fraunhofer HHI's coder for the standard ISO/IEC 15938-17, with no data. A ``qp`` 4 higher doubles the step size.
+
+    It needs NumPy 1, so it gets an environment of its own, which takes about 6 GB.
+    """
+    environment, weights = folder / "nncodec", folder / "weights.npz"
+    stream, decoded = (folder / f"nncodec{qp}.{suffix}" for suffix in ("nnc", "npz"))
+    if not decoded.exists():
+        venv.create(environment, symlinks=True, with_pip=True)
+        python = environment / "bin" / "python"
+        subprocess.run([python, "-m", "pip", "install", "nncodec==2.1.3"], check=True, capture_output=True)
+        np.savez(weights, **{name: tensor.numpy() for name, tensor in model.state_dict().items()})
+        subprocess.run([python, "-I", "-c", _NNCODEC, weights, stream, decoded, str(qp)], check=True)
+    model = copy.deepcopy(model)
+    model.load_state_dict({name: torch.from_numpy(array) for name, array in np.load(decoded).items()})
+    return stream.stat().st_size, model
 
 
 def prunebert(sparse: Any, folder: Path) -> tuple[int, torch.nn.Module]:

@@ -65,17 +65,15 @@ def compressed(
     max_drop: float = 0.01,
     after: Path | None = None,
     goal: str = "speed",
-    cascade: bool = True,
+    **options: Any,
 ) -> Path:
     """The ``out`` folder of a run in a fresh process, with ``usage.json``. ``after`` is a result to prune again."""
-    out = (
-        resumable.folder(goal)
-        / f"{after.name if after else name}_{minutes:g}_{max_drop:g}{'' if cascade else '_alone'}"
-    )
+    parts = after.name if after else name, f"{minutes:g}", f"{max_drop:g}", *(f"{k}={v}" for k, v in options.items())
+    out = resumable.folder(goal) / "_".join(parts)
     if not (out / "usage.json").exists():
         case(name)
         seconds, peak, _ = usage.watch(
-            __file__, goal, name, minutes, max_drop, out, cascade, *([after / "pruned.h5"] if after else [])
+            __file__, goal, name, minutes, max_drop, out, json.dumps(options), *([after / "pruned.h5"] if after else [])
         )
         (out / "usage.json").write_text(json.dumps({"minutes taken": seconds / 60, "peak GB": peak}))
     return out
@@ -90,7 +88,7 @@ def point(name: str, out: Path, number: int) -> Path:
 
 
 if __name__ == "__main__":
-    goal, name, minutes, max_drop, out, cascade, *pruned = sys.argv[1:]
+    goal, name, minutes, max_drop, out, options, *pruned = sys.argv[1:]
     model, data = case(name)
-    settings = {"threads": 2, "cascade": cascade == "True"}
+    settings = {"threads": 2} | json.loads(options)
     recipes.compress(*(pruned or [model]), data, goal, float(max_drop), float(minutes), out, **settings)

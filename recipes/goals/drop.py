@@ -7,6 +7,8 @@ changes a share ``d`` of the answers of an original that gets ``e`` wrong has ``
 errors add as squares. ``e`` is measured on the held-out rows, where no candidate is looked at.
 
 Where the tuning rows have labels, the drop against those is bounded too, and each bound gets half of the error rate.
+
+A trimmed vocabulary has every token of the tuning rows, so its loss shows only on the held-out rows, and is added.
 """
 
 from __future__ import annotations
@@ -33,6 +35,7 @@ class DropBound:
         self.task, self.original, self.error = task, original, error
         self.labels = None if labels is None or error is None else task.reference(labels, original)
         self.tail = ERROR_RATE if self.labels is None else ERROR_RATE / 2
+        self.trimming = 0.0  # the drop that a trimmed vocabulary has already used
         # With fewer rows than this asks for, hardly a candidate that changes anything could pass.
         self.enough_rows = self.drop(2 * self._allowance(original)) <= max_drop
 
@@ -43,11 +46,15 @@ class DropBound:
         with suppress(InputError):  # only the held-out rows' labels have to fit the model and the metric
             task.score(original, task.reference(found := task.labels(rows), original))
             labels = found
-        if not job.labelled:
-            return cls(task, original, None, None, job.allowed)
-        error = _least_error(task, job.reference, task.labels(job.held_out))
-        error = error if matched else min(error, _least_error(task, original, labels))
-        return cls(task, original, labels, error, job.allowed)
+        error = None
+        if job.labelled:
+            error = _least_error(task, job.reference, task.labels(job.held_out))
+            error = error if matched else min(error, _least_error(task, original, labels))
+        bound = cls(task, original, labels, error, job.allowed)
+        if job.untrimmed is not None:  # however much it lost, the search keeps half of the drop allowed
+            drop = cls(task, job.untrimmed, None, error, job.allowed).estimate(job.reference)
+            bound.trimming = min(drop, job.allowed / 2)
+        return bound
 
     def distance(self, outputs: np.ndarray) -> float:
         """For classes, only changed answers count: a calibrated stage is rightly less sure than the original."""
@@ -64,8 +71,9 @@ class DropBound:
 
     def __call__(self, outputs: np.ndarray) -> float:
         """The bound. Without ``enough_rows`` there is none, and this is the distance, with no credit for gains."""
-        if self.task._broken(outputs):
-            return 1.0
+        return 1.0 if self.task._broken(outputs) else self.trimming + self._own(outputs)
+
+    def _own(self, outputs: np.ndarray) -> float:
         if not self.enough_rows:
             return max(self.task.distance(outputs, self.original), self.estimate(outputs))
         bound = self.drop(self.distance(outputs) + self._allowance(outputs))

@@ -48,6 +48,7 @@ class Job:
     max_ms: float | None = None
     student: Any = None  # a pretrained model to start from
     point: int | None = None
+    untrimmed: np.ndarray | None = None  # like `reference`, from before the vocabulary was trimmed
 
     @property
     def allowed(self) -> float:

@@ -241,6 +241,7 @@ def compress(
         vocabulary = None
         if kept:
             reference = workspace.remember(f"untrimmed-{len(held_out)}", lambda: untrimmed.predict(held_out))
+            job = replace(job, untrimmed=reference)
             vocabulary = trimming.summary(untrimmed, job, reference, kept)
             progress.notice(vocabulary_line(vocabulary))
         outcome = chosen.run(job)

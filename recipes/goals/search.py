@@ -1,7 +1,8 @@
 """The search that the goals ``speed`` and ``size`` share.
 
-A goal proposes candidates. The search saves each one, estimates its drop on the tuning rows, times it if it is for
-speed, and adds the trial to a history in the resume cache, from which an interrupted run goes on.
+A goal proposes candidates. The search saves each one, bounds its drop on half of the tuning rows, times it if it is for
+speed, and adds the trial to a history in the resume cache, from which an interrupted run goes on. The other half is
+kept back to test the result.
 """
 
 from __future__ import annotations
@@ -16,21 +17,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 
 from recipes import files, progress, storage
-from recipes.goals import output, training_rows
-from recipes.goals.drop import DropBound
-from recipes.goals.estimate import estimated_drop
-from recipes.goals.job import Job
+from recipes.goals import int8, output, training_rows
+from recipes.goals.drop import ERROR_RATE, DropBound
+from recipes.goals.job import Job, Outcome
 from recipes.goals.matching import FEWEST_TO_MATCH, matched
 from recipes.goals.students import Students
 from recipes.measure import Predictor, time_predictors
+from recipes.models import find_encoder
 from recipes.models.shapes import shape_of
+from recipes.runtime import Exporter
 from recipes.tasks import ClassTask
+from recipes.training.int8_teacher import Int8Teacher
 
 FEWEST_ROWS = 16  # to tune on; a student needs three times as many to learn from
+_ENOUGH_ROWS = 1000  # to test a drop of one point on
+_TUNING_SHARES = 0.035, 0.1  # of the time, for the original to read the tuning rows; and the most, to get enough
+_WORTH_INT8 = 15  # times the seconds of one pruning: a shorter search doesn't repay the export of an int8 teacher
 _HISTORY = "history"
 _TIMED_ROWS = 64
 _WORST = 1000.0  # the drop share of a candidate whose outputs are not finite, since JSON has no infinity
@@ -41,8 +46,7 @@ class Trial:
     number: int
     stage: str  # the last thing that was done to the candidate
     share: float  # of the original's layers that it keeps: of their time for speed, and of their weights for size
-    drop_share: float = math.inf  # its estimated drop over the drop allowed, so it passes at 1 or less
-    error: float = 1  # against the tuning rows' labels
+    drop_share: float = math.inf  # the bound on its drop, over the drop allowed, so it passes at 1 or less
     seconds: float = 0  # since the trial before
     bytes: int = 0  # of its HDF5 file
     step_size: float = 0  # if it is quantized
@@ -65,12 +69,13 @@ class Trial:
 
 
 class Search:
-    def __init__(self, job: Job, seconds: float, tuning_rows: int, allowed: float, batch_size: int = 1) -> None:
-        """Set aside at most ``tuning_rows``. ``allowed`` is the estimated drop up to which a candidate passes."""
-        self.job, self.seconds, self.allowed, self.batch_size = job, seconds, allowed, batch_size
+    def __init__(self, job: Job, seconds: float, batch_size: int = 1) -> None:
+        """Set aside as many tuning rows as these ``seconds`` can afford."""
+        self.job, self.seconds, self.allowed, self.batch_size = job, seconds, job.allowed, batch_size
         self._started = self._last_trial = time.monotonic()
         most = len(job.original.task.sample(job.train, 32 * job.original.task.tuning_rows, job.seed)) // 4
-        wanted = min(most, max(4 * FEWEST_ROWS, tuning_rows))
+        usual, affordable = (int(2 * share * seconds / job.budget.row_seconds) for share in _TUNING_SHARES)
+        wanted = min(most, max(4 * FEWEST_ROWS, usual, min(affordable, _ENOUGH_ROWS)))
         count = int(job.workspace.remember("search-rows", lambda: wanted))  # a resumed run keeps its rows
         self.rows, self.training, self.texts = training_rows.split(job.original, job.train, count, job.seed)
         self.has_rows = count >= FEWEST_ROWS and bool(self.texts)
@@ -88,33 +93,29 @@ class Search:
         self._end = self._started + self.seconds - self.spent
 
     def begin(self, evaluating: float) -> None:
-        """Read the tuning rows with the original, and start the first trial. ``evaluating`` is a first guess."""
-        self.reference = self.job.workspace.remember(
-            "search-reference", lambda: self.job.original.predict(self.rows, what="Tuning")
-        )
-        self.evaluating, self._last_trial = evaluating, time.monotonic()
-        self.seconds = self.left + self.spent
+        """Read the tuning rows with the original, and start the first trial. ``evaluating`` is a first guess.
 
-    def begin_with_test(self, evaluating: float) -> tuple[DropBound, datasets.Dataset, DropBound]:
-        """``begin``, with half of the tuning rows kept back to test the result.
-
-        Returns the bound on the drop for the search's half, and the test's rows with theirs.
+        ``rows`` become the search's half, which ``bound`` judges, and ``test`` judges ``test_rows``.
         """
-        job, task = self.job, self.job.original.task
+        job, task, remember = self.job, self.job.original.task, self.job.workspace.remember
         match = len(self.rows) >= FEWEST_TO_MATCH and isinstance(task, ClassTask)
-        self.rows, rows = training_rows.halves(task, self.rows)
-        original = job.workspace.remember("test-reference", lambda: job.original.predict(rows, what="Tuning"))
-        self.begin(evaluating)
+        self.rows, self.test_rows = training_rows.halves(task, self.rows)
+        self.reference = remember("search-reference", lambda: job.original.predict(self.rows, what="Tuning"))
+        original = remember("test-reference", lambda: job.original.predict(self.test_rows, what="Tuning"))
         self._hand_over_labels()
         if match:
             self.rows, self.reference = matched(job, "search-spliced", self.rows, self.reference)
-            rows, original = matched(job, "test-spliced", rows, original)
-        return DropBound.of(job, self.rows, self.reference, match), rows, DropBound.of(job, rows, original, match)
+            self.test_rows, original = matched(job, "test-spliced", self.test_rows, original)
+        self.bound = DropBound.of(job, self.rows, self.reference, match)
+        self.test = DropBound.of(job, self.test_rows, original, match)
+        self.evaluating, self._last_trial = evaluating, time.monotonic()
+        self.seconds = self.left + self.spent
 
     def _hand_over_labels(self) -> None:
         """Let the students learn from the labels, unless the tuning rows show that the original doesn't share them."""
         task = self.job.original.task
-        labels = training_rows.label_matrix(task, self.training, len(self.texts)) if self.job.labelled else None
+        wanted = self.job.labelled and find_encoder(self.start) is not None  # any other model has no students
+        labels = training_rows.label_matrix(task, self.training, len(self.texts)) if wanted else None
         if labels is not None and training_rows.label_matrix(task, self.rows, 0) is not None:
             self.students.augmentation.labels = None if task.doubt(self.rows, self.reference, "") else labels
 
@@ -136,6 +137,16 @@ class Search:
         special = self.job.original.tokenizer.all_special_ids
         return Students(self.start, self.texts, special, self.seconds, self.job.seed + len(self.trials))
 
+    def use_int8_teacher(self, baseline: Outcome) -> None:
+        """If that saves time, or the students start from another model. It has the float layers of ``baseline``."""
+        job, given = self.job, self.job.student is not None
+        if given or self.seconds > _WORTH_INT8 * self.students.pruning_seconds:
+            batched = replace(job, batch_size=32, batch_invariant=True, target="onnxruntime")
+            plan = int8.plan_like(replace(baseline, refined=False), batched, job.model, job.tuning)
+            path, exporter = job.workspace.folder / "teacher.onnx", Exporter(job.model, job.original.tokenizer)
+            exporter.write(path, replace(plan, hidden_states=not given))
+            self.students.learn_from(Int8Teacher(job.model, path, job.original.backend.threads), given)
+
     @property
     def rows_needed(self) -> str:
         unit = "queries" if self.job.original.task.by_query else "rows"
@@ -152,7 +163,7 @@ class Search:
     ) -> Trial:
         """Evaluate a candidate. With ``export``, which writes its ONNX file, that file is evaluated and timed.
 
-        ``drop`` judges it by its outputs, in place of ``estimated_drop``.
+        ``drop`` judges it by its outputs, in place of ``bound``.
         """
         job, number, started = self.job, len(self.trials) + 1, time.monotonic()
         size = storage.save(model, self.file(number)).stat().st_size
@@ -165,7 +176,9 @@ class Search:
                 shape = json.loads(json.dumps(asdict(shape_of(model))))  # with lists, as the history gives it back
                 trial = replace(trial, speed=self._speed(candidate), shape=shape)
                 what = f"{trial.speed:.1f}x the speed of int8"
-            trial = self._estimated(trial, candidate, drop)
+            outputs = candidate.predict(self.rows, self.batch_size, "Evaluating")
+            bound = drop(trial, outputs) if drop else self.bound(outputs)
+            trial = replace(trial, drop_share=min(_WORST, bound / self.allowed))
             found = f"estimated drop {trial.drop_share:.0%} of the {100 * self.allowed:.2g} points allowed"
             self.evaluating = time.monotonic() - started
         self._last_trial, seconds = time.monotonic(), time.monotonic() - self._last_trial
@@ -174,6 +187,27 @@ class Search:
             (staged / self._history.name).write_text(json.dumps(list(map(asdict, self.trials))), encoding="utf-8")
         progress.notice(f"Trial {number}, {stage}: {what}, {found}.")
         return self.trials[-1]
+
+    def tested(self, trial: Trial) -> float:
+        """The bound on the drop of a trial's HDF5 file, from the test's rows."""
+        candidate = self.job.original.using(self.load(trial))
+        bound = self.test(candidate.predict(self.test_rows, self.batch_size, "Testing"))
+        progress.notice(f"In the test, trial {trial.number} uses {bound / self.allowed:.0%} of the drop allowed.")
+        return bound
+
+    def test_note(self, best: str) -> str:
+        """What the report says of the test. ``best`` is "fastest" or "smallest"."""
+        rows = len(self.test_rows)
+        if self.test.enough_rows:
+            return (
+                f"The result is the {best} that passed a fixed-sequence test of its drop, at an error rate of "
+                f"{ERROR_RATE:.0%}, on {rows:,} tuning rows that no student had seen."
+            )
+        return (
+            f"{rows:,} tuning rows are too few to test a drop of {self.allowed:g}, so the result was held to that "
+            "distance from the original, with no stated error rate. More training rows and minutes may give a better "
+            "model."
+        )
 
     def file(self, number: int, suffix: str = ".h5") -> Path:
         return self._history.with_name(f"{self._history.stem}-{number}{suffix}")
@@ -185,15 +219,6 @@ class Search:
     def discard(self, trial: Trial) -> None:
         for suffix in (".h5", ".onnx"):
             self.file(trial.number, suffix).unlink(missing_ok=True)
-
-    def _estimated(self, trial: Trial, candidate: Predictor, judge: Callable[..., float] | None) -> Trial:
-        outputs = candidate.predict(self.rows, self.batch_size, "Evaluating")
-        if judge:
-            return replace(trial, drop_share=min(_WORST, judge(trial, outputs) / self.allowed))
-        least_error = min((each.error for each in self.trials), default=1)
-        task, labelled = self.job.original.task, self.job.labelled
-        drop, error = estimated_drop(task, self.rows, outputs, self.reference, labelled, least_error)
-        return replace(trial, drop_share=min(_WORST, drop / self.allowed), error=error)
 
     def _speed(self, candidate: Predictor) -> float:
         """How many times faster it is than the int8 file in the draft, from text to outputs."""

@@ -11,11 +11,10 @@ import datasets
 
 from recipes import machine, progress, storage
 from recipes.errors import AccuracyWarning, InputError, first_line
-from recipes.goals import output
+from recipes.goals import output, size_files, size_students
 from recipes.goals.int8 import smoothquant_scales
 from recipes.goals.job import Job, Outcome
 from recipes.goals.search import Search, Trial, trial_table
-from recipes.goals.size_stages import QUANTIZED, STEP_SIZES, Stages, report_row
 from recipes.models import find_encoder
 from recipes.models.blocks import DESCRIBED
 from recipes.quantize.post_training import round_to_nearest
@@ -23,10 +22,8 @@ from recipes.runtime import export_onnx
 from recipes.runtime.stored_codes import store_scales
 from recipes.storage.saving import checked_record
 
-MARGIN = 0.4  # of max_drop, that the search aims at: the estimate runs low, and a closer file is little larger
 MOST_RATIO = 500  # that max_mb may ask for
-ENOUGH_ROWS = 1000  # to estimate a drop of one point from
-_TUNING_SHARES = 0.04, 0.15  # of the time, for the original to read the tuning rows; and the most, to get enough
+_QUANTIZING_SHARE = 0.22  # the least of the time that the students leave for making and testing files
 _SECONDS_PER_MILLION_WEIGHTS = 0.3  # to write the graph, and maybe to round to nearest, save and load
 _SEVEN_BITS = "so the weights were only rounded to 7 bits"
 _NEAREST = "so the weights were only rounded to the nearest step"
@@ -88,11 +85,9 @@ def _smallest(job: Job) -> Outcome:
         if (job.draft / output.SMALL).stat().st_size <= 1e6 * job.max_mb:
             return outcome
     # The original has read the held-out rows by now. That time goes to the graph, which must read them too.
-    row_seconds = job.budget.row_seconds / 2
-    seconds = job.budget.left_to_search() - _SECONDS_PER_MILLION_WEIGHTS * _millions(job.model)
-    usual, most = (int(share * seconds / row_seconds) for share in _TUNING_SHARES)
-    search = Search(job, seconds, max(usual, min(most, ENOUGH_ROWS)), MARGIN * job.allowed)
-    evaluating, notes = len(search.rows) * row_seconds, []
+    search = Search(job, job.budget.left_to_search() - _SECONDS_PER_MILLION_WEIGHTS * _millions(job.model))
+    count, notes = len(search.rows), []
+    reading = count * job.budget.row_seconds / 2  # for the original to read the tuning rows
     if not search.has_rows:
         result = _NEAREST if job.max_mb else _SEVEN_BITS
         notes.append(f"The search needs {search.rows_needed}, {result}. Pass more, labelled or not.")
@@ -100,45 +95,63 @@ def _smallest(job: Job) -> Outcome:
             return _seven_bits(job, job.train, notes[0])
     elif find_encoder(job.model) is None:
         notes.append(f"Pruning and GPTQ take only {DESCRIBED}, {_NEAREST}.")
-    elif not search.trials and 2.5 * search.students.pruning_seconds + 3 * evaluating > search.left:
+    elif not search.trials and 2.5 * search.students.pruning_seconds + 3 * reading > search.left:
         advice = "Raise minutes, or pass threads=1 if other work shares the CPU."
         notes.append(f"There was no time for pruning or GPTQ, {_NEAREST}. {advice}")
     if notes:  # a step size means something else without GPTQ, so the two kinds of trial never mix
         progress.notice(notes[0])
         search.resume("history-nearest")
-    search.begin(evaluating)
-    outcome = _deliver(search, Stages(search, nearest_only=bool(notes)).run())
-    return replace(outcome, notes=(*notes, *outcome.notes), tuning_rows=len(search.rows))
+    search.begin(reading / 2)
+    outcome = _deliver(search, _acceptable(search, gptq=not notes))
+    return replace(outcome, notes=(*notes, *outcome.notes), tuning_rows=count)
 
 
-def _deliver(search: Search, best: Trial | None) -> Outcome:
-    """A file whose verdict on the held-out rows is ``missed`` gives way to a safer one."""
-    job, notes = search.job, list[str]()
-    quantized = sorted((trial for trial in search.trials if trial.stage == QUANTIZED), key=lambda trial: trial.bytes)
-    if best is None and job.max_mb:
+def _acceptable(search: Search, gptq: bool) -> list[Trial]:
+    """The files that pass the test, or that fit ``max_mb``, with the best one last."""
+    if gptq:
+        size_students.train(search, max(_QUANTIZING_SHARE * search.seconds, size_files.seconds_for(search, 3, 0.7)))
+        search.students.stop_training()
+    for place, student in enumerate(size_students.to_quantize(search)):
+        files = size_files.Files(search, student, gptq)
+        if search.job.max_mb:
+            return files.fitting(1e6 * search.job.max_mb)
+        has_time = not place or files.made or search.left > size_files.seconds_for(search, 1, files.share)
+        if has_time and (passed := files.passing()):
+            return passed
+    return []
+
+
+def _deliver(search: Search, acceptable: list[Trial]) -> Outcome:
+    """A file whose verdict on the held-out rows is ``missed`` gives way to the safest one."""
+    job = search.job
+    if job.max_mb and not acceptable:
         job.workspace.remove()  # no rerun could use it
-        least = quantized[0].bytes / 1e6
+        least = min(trial.bytes for trial in search.trials if trial.step_size) / 1e6
         raise InputError(f"max_mb={job.max_mb:g} can't be reached: the smallest file had {least:.3g} MB. Raise it.")
-    choices = [best] if best else []
-    if best and quantized[-1].step_size != best.step_size:
-        choices.append(quantized[-1])
-    for trial in choices:
+    notes = list[str]()
+    for trial in dict.fromkeys(acceptable[-1:] + acceptable[:1]):
         shutil.copyfile(search.file(trial.number), job.draft / output.SMALL)
         outputs, lost = _check_draft(job)
         if lost is None or job.max_mb:
-            return Outcome(tuple(notes), candidates=trial_table(search.trials, report_row, trial), outputs=outputs)
+            notes = notes or ([] if job.max_mb else [search.test_note("smallest")])
+            return Outcome(tuple(notes), candidates=trial_table(search.trials, _report_row, trial), outputs=outputs)
         notes.append(
             f"A file of {trial.bytes / 1e6:.2f} MB was rejected, since it lost {100 * lost:.2f} points on "
             "the held-out rows. Pass more training rows, or ones more like those."
         )
     note = f"No smaller file was close enough, {_SEVEN_BITS}. Raise minutes or max_drop."
     outcome = _seven_bits(job, search.rows, note)
-    return replace(outcome, notes=(*notes, *outcome.notes), candidates=trial_table(search.trials, report_row))
+    return replace(outcome, notes=(*notes, *outcome.notes), candidates=trial_table(search.trials, _report_row))
+
+
+def _report_row(trial: Trial) -> dict[str, Any]:
+    size = {"coarseness": trial.step_size or None, "bytes": trial.bytes if trial.step_size else None}
+    return {"stage": trial.stage, "share": trial.share, **size}
 
 
 def _seven_bits(job: Job, rows: datasets.Dataset, note: str) -> Outcome:
     progress.notice(note)
-    small = round_to_nearest(job.model, STEP_SIZES[0])
+    small = round_to_nearest(job.model, size_files.STEP_SIZES[0])
     store_scales(small, smoothquant_scales(job, job.model, rows))
     storage.save(small, job.draft / output.SMALL)
     outputs, lost = _check_draft(job)

@@ -16,15 +16,12 @@ from recipes import machine, progress, storage
 from recipes.errors import InputError
 from recipes.goals import curve, int8, output, saved_curve, speed_trials
 from recipes.goals.curve import NGRAMS, ORIGINAL, Outputs, Point
-from recipes.goals.drop import ERROR_RATE, DropBound
+from recipes.goals.drop import DropBound
 from recipes.goals.job import Job, Outcome
 from recipes.goals.matching import FEWEST_TO_MATCH
 from recipes.goals.search import Search, Trial, trial_table
 from recipes.models import find_encoder
 from recipes.models.blocks import DESCRIBED
-
-_ENOUGH_ROWS = 1000  # to test a drop of one point on
-_TUNING_SHARES = 0.035, 0.1  # of the time, for the original to read the tuning rows; and the most, to get enough
 
 
 class _Unpruned(Exception):
@@ -59,6 +56,7 @@ class _Searched(NamedTuple):
     test_rows: datasets.Dataset
     test: DropBound
     tuning_rows: int
+    note: str  # about the test
 
 
 def _new_search(job: Job, int8_ms: float) -> Search:
@@ -71,8 +69,7 @@ def _new_search(job: Job, int8_ms: float) -> Search:
     # The original has read the held-out rows by now. What is left is two passes that are no slower than int8.
     row_seconds = job.budget.row_seconds
     seconds = job.budget.left_to_search() + len(job.held_out) * (row_seconds - 2 * int8_ms / 1000 / job.batch_size)
-    usual, most = (int(2 * share * seconds / row_seconds) for share in _TUNING_SHARES)
-    search = Search(job, seconds, max(usual, min(most, _ENOUGH_ROWS)), job.allowed, job.batch_size)
+    search = Search(job, seconds, job.batch_size)
     if not search.has_rows:
         raise _Unpruned(f"Pruning needs {search.rows_needed}", "Pass more; they need no labels.")
     lacking = 2.5 * search.students.pruning_seconds + len(search.rows) * row_seconds - search.left
@@ -87,13 +84,14 @@ def _search(job: Job, baseline: Outcome, int8_ms: float) -> _Searched:
     curve.copy_graph(job.draft / output.MODEL, folder / f"{ORIGINAL}.onnx")
     count = len(search.rows)
     evaluating = count / 2 * int8_ms / 1000 / job.batch_size + 0.15 * search.students.pruning_seconds
-    bound, test_rows, test = search.begin_with_test(evaluating)
+    search.begin(evaluating)
+    bound, test_rows, test, note = search.bound, search.test_rows, search.test, search.test_note("fastest")
     job = replace(job, cascade=job.cascade and count >= FEWEST_TO_MATCH and test.enough_rows)
     outputs, started = Outputs(job, search.rows), time.monotonic()
     bound(outputs[ORIGINAL])
     # The original and the students will read the test's rows and some held-out ones, and be timed.
     search.reserve(min(4 * (time.monotonic() - started) + 5, search.left / 4))
-    speed_trials.run(job, search, baseline, bound, outputs, int8_ms / job.max_ms if job.max_ms else None)
+    speed_trials.run(job, search, baseline, outputs, int8_ms / job.max_ms if job.max_ms else None)
     if not (trials := search.trials):
         raise _Unpruned("This model has too little left to remove")
     del search
@@ -101,7 +99,7 @@ def _search(job: Job, baseline: Outcome, int8_ms: float) -> _Searched:
     names = [NGRAMS, *(trial.name for trial in trials), ORIGINAL]
     with progress.waiting("Finding the Pareto front"):
         front = curve.front(job, [name for name in names if (folder / f"{name}.onnx").exists()], bound, outputs)
-    return _Searched(trials, front, test_rows, test, count)
+    return _Searched(trials, front, test_rows, test, count, note)
 
 
 def _choose(job: Job, found: _Searched, baseline: Outcome) -> Outcome:
@@ -136,7 +134,7 @@ def _choose(job: Job, found: _Searched, baseline: Outcome) -> Outcome:
             "Pass training rows that are more like those, or more of them.",
             **tables,
         )
-    notes = () if job.max_ms else (_test_note(job, test, len(found.test_rows)),)
+    notes = () if job.max_ms else (found.note,)
     return replace(_deliver(job, folder, points, best, trials, baseline, notes), outputs=outputs)
 
 
@@ -154,18 +152,6 @@ def _best_within(job: Job, points: Sequence[Point], max_ms: float) -> Point | No
 def _timed(job: Job, point: Point) -> float:
     folder = job.workspace.folder
     return curve.mean_ms(job, {"best": point.write(job, folder, folder / "best.onnx")})["best"]
-
-
-def _test_note(job: Job, test: DropBound, rows: int) -> str:
-    if test.enough_rows:
-        return (
-            f"The result is the fastest that passed a fixed-sequence test of its drop, at an error rate of "
-            f"{ERROR_RATE:.0%}, on {rows:,} tuning rows that no student had seen."
-        )
-    return (
-        f"{rows:,} tuning rows are too few to test a drop of {job.max_drop:g}, so the result was held to that distance "
-        "from the original, with no stated error rate. More training rows and minutes may give a faster model."
-    )
 
 
 def _deliver(

@@ -14,7 +14,6 @@ from recipes import progress
 from recipes.cascade.learn_then_test import pareto_front
 from recipes.goals import first_stage, int8, pretrained, proposals
 from recipes.goals.curve import Outputs, can_cascade, rule_for
-from recipes.goals.drop import DropBound
 from recipes.goals.job import Job, Outcome
 from recipes.goals.proposals import Proposal, fastest, without_pruning
 from recipes.goals.search import Search, Trial
@@ -23,19 +22,17 @@ from recipes.models.shapes import require_encoder, shape_of
 from recipes.prune.encoder import Latency, measure_latency
 from recipes.runtime import Exporter
 from recipes.tasks import ClassTask
-from recipes.training.int8_teacher import Int8Teacher
 
 PLANNED_TRIALS = 8  # that the time is cut into, if each is then long enough to be worth its pruning and evaluation
-_WORTH_INT8 = 15  # times the seconds of one pruning: a shorter search doesn't repay the export of an int8 teacher
 # A smaller student passes more rows on. A cascade is fastest when the original takes this much of the student's time.
 _PASSED_ON = 0.75
 
 
-def run(job: Job, search: Search, baseline: Outcome, bound: DropBound, outputs: Outputs, speed: float | None) -> None:
+def run(job: Job, search: Search, baseline: Outcome, outputs: Outputs, speed: float | None) -> None:
     """``outputs`` gets each student's for the search's rows. ``speed``, over int8, is what ``max_ms`` asks for."""
-    students, trials = search.students, search.trials
+    students, trials, bound = search.students, search.trials, search.bound
     latency, pruning = _latency(search), students.pruning_seconds
-    _prepare_teacher(search, baseline)
+    search.use_int8_teacher(baseline)
     has_ngrams, resumed = can_cascade(job) and isinstance(job.original.task, ClassTask), len(trials)
     reached = 1.0  # the share of the rows that the n-grams leave to the student
     search.reserve(1.5 * first_stage.fitting_seconds(search) if has_ngrams else 0)
@@ -106,16 +103,6 @@ def _propose(search: Search, speed: float | None, last_chance: bool) -> Proposal
     if search.job.student is not None and not (trials and (speed or fastest(trials))):
         return Proposal(trials[-1] if trials else None, None) if len(trials) < proposals.MOST_TRIALS else None
     return proposals.propose_for_speed(trials, speed, last_chance) if speed else proposals.propose(trials, last_chance)
-
-
-def _prepare_teacher(search: Search, baseline: Outcome) -> None:
-    job, students, given = search.job, search.students, search.job.student is not None
-    if given or search.seconds > _WORTH_INT8 * students.pruning_seconds:
-        batched = replace(job, batch_size=32, batch_invariant=True, target="onnxruntime")
-        plan = int8.plan_like(replace(baseline, refined=False), batched, job.model, job.tuning)
-        path, exporter = job.workspace.folder / "teacher.onnx", Exporter(job.model, job.original.tokenizer)
-        exporter.write(path, replace(plan, hidden_states=not given))
-        students.learn_from(Int8Teacher(job.model, path, job.original.backend.threads), given)
 
 
 def _latency(search: Search) -> Latency:

@@ -61,10 +61,10 @@ class Students:
             teacher.prepare(0)
         return teacher
 
-    def prune(self, parent: Any, latency: Latency, share: float, narrower: bool = True) -> Any | None:
+    def prune(self, parent: Any, latency: Latency, share: float) -> Any | None:
         """A new model that takes this share of the original's time, or a little more if no shape is that quick.
 
-        None if there is nothing left to remove. Without ``narrower`` it keeps its hidden size, and any share goes.
+        None if there is nothing left to remove.
         """
         if parent is not self.model and "teacher" in vars(self):  # these are large, and are seldom needed again
             for name in ("_statistics", "_rankings"):
@@ -73,14 +73,11 @@ class Students:
         statistics = self._statistics if parent is self.model else self._calibrate(parent)
         rankings = self._rankings if parent is self.model else rank_sublayers(parent, statistics)
         whole, now, step = shape_of(self.model), shape_of(parent), head_size(self.model.config)
-        hidden_sizes = [now.width]
-        if narrower:
-            ideal = step * max(1, round(whole.width * share**_HIDDEN_SIZE_POWER / step))
-            if require_encoder(parent).can_narrow:
-                hidden_sizes = sorted({now.width, min(now.width, ideal)})
-            # In a small model most of the time is fixed, so a trial takes at most three quarters of the rest.
-            bare = Shape(hidden_sizes[0], (1, *[0] * (len(now.heads) - 1)), (0,) * len(now.units))
-            share = max(share, (0.75 * latency(bare) + 0.25 * latency(now)) / latency(whole))
+        ideal = step * max(1, round(whole.width * share**_HIDDEN_SIZE_POWER / step))
+        hidden_sizes = sorted({now.width, min(now.width, ideal)}) if require_encoder(parent).can_narrow else [now.width]
+        # In a small model most of the time is fixed, so a trial takes at most three quarters of the rest.
+        bare = Shape(hidden_sizes[0], (1, *[0] * (len(now.heads) - 1)), (0,) * len(now.units))
+        share = max(share, (0.75 * latency(bare) + 0.25 * latency(now)) / latency(whole))
         best, least = None, np.inf
         for hidden_size in hidden_sizes:
             chosen = allocate(rankings, latency, hidden_size, share * latency(whole))
@@ -99,6 +96,13 @@ class Students:
         self.teacher.prepare(TEACHER_SHARE * seconds)
         if (left := end - time.monotonic()) > 0:
             self.teacher.distil(student, left, 0.5 if again else 1)
+        machine.release_memory()
+
+    def stop_training(self) -> None:
+        """Free the teacher's cache and the original's statistics."""
+        self._forward = None
+        for name in ("teacher", "_statistics", "_rankings"):
+            vars(self).pop(name, None)
         machine.release_memory()
 
     def share(self, latency: Latency, student: Any) -> float:

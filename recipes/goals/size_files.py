@@ -1,0 +1,131 @@
+"""The files of the goal ``size``: quantize one model at several step sizes, and test the files or fit a size limit."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+from recipes import progress
+from recipes.cascade.learn_then_test import fixed_sequence
+from recipes.goals.bisection import next_point, slope
+from recipes.goals.int8 import smoothquant_scales
+from recipes.goals.search import Search, Trial
+from recipes.quantize.post_training import GPTQQuantizer, round_to_nearest
+from recipes.runtime.stored_codes import store_scales
+from recipes.training.packed import Batch
+
+STAGE = "rounded"  # as report.json names it
+MOST_FILES, MOST_CALIBRATION_BATCHES = 7, 128
+FIRST_STEP_SIZE, FIRST_NEAREST_STEP_SIZE, STEP_SIZES = 0.6, 0.25, (1 / 32, 64.0)  # in standard deviations
+SAFE = 0.4  # of the drop that the student leaves, which the first file of the test may use
+_CALIBRATION = 0.03  # of all the time
+_QUANTIZING_PASSES = 25  # what quantizing and saving a whole model cost, in forward passes of a batch
+
+
+def seconds_for(search: Search, files: int, share: float = 1) -> float:
+    """A guess at the time to calibrate a model with this share of the weights, and to make and test some files."""
+    each = share * _QUANTIZING_PASSES * search.students.pass_seconds + 2 * search.evaluating
+    return share * search.students.pruning_seconds + _CALIBRATION * search.seconds + files * each
+
+
+class Files:
+    def __init__(self, search: Search, student: Trial | None, gptq: bool) -> None:
+        """A ``student`` of None is the original. Without ``gptq`` its weights are rounded to the nearest step."""
+        self.search, self.student, self.gptq = search, student, gptq
+        self.share, self.floor = (student.share, student.drop_share) if student else (1.0, 0.0)
+        self._cost = search.evaluating  # the seconds that a file takes
+        self._bounds: dict[int, float] = {}
+
+    @property
+    def made(self) -> list[Trial]:
+        """In order of time. A resumed search finds those of its earlier run here."""
+        return [trial for trial in self.search.trials if trial.step_size and trial.share == self.share]
+
+    def passing(self) -> list[Trial]:
+        """The files that pass the fixed-sequence test, from the largest to the smallest.
+
+        The search's rows say which step sizes are worth making. A failure ends the test, so it starts with a file
+        that has room to spare, and if that one fails no time is spent on the rest.
+        """
+        while not self.made or (self._finest_used() > SAFE and self._has_time()):
+            first = FIRST_STEP_SIZE if self.gptq else FIRST_NEAREST_STEP_SIZE
+            finest = sorted((step, used / SAFE) for step, used in self._used())[:1]
+            if (step_size := next_point(finest, 2, STEP_SIZES, 1.5, 0.6) if finest else first) is None:
+                break
+            self._make(step_size)
+        if not self._tested(1):
+            return []
+        while self._has_time() and (step_size := next_point(self._used(), 2, STEP_SIZES, 1.1, 0.9)):
+            self._make(step_size)
+        return self._tested(len(self.made))
+
+    def fitting(self, limit: float) -> list[Trial]:
+        """The files of at most ``limit`` bytes, from the smallest up. A size is exact, and needs no test."""
+
+        def fit() -> list[Trial]:
+            return sorted((trial for trial in self.made if trial.bytes <= limit), key=lambda trial: -trial.step_size)
+
+        if not self.made:  # a step of 4 standard deviations over 2 ** bits gives about that many bits
+            bits = 8 * limit / sum(parameter.numel() for parameter in self._model.parameters())
+            self._make(max(4 / 2 ** min(bits, 8), STEP_SIZES[0]))
+        while not fit() or (len(self.made) < 2 * MOST_FILES and self.search.left > 1.2 * self._cost):
+            points = [(1 / trial.step_size, trial.bytes / limit) for trial in self.made]  # the bytes grow with this
+            hurried = not fit() and (self.search.left < 2.5 * self._cost or len(points) > MOST_FILES)
+            ends, aim = (1 / STEP_SIZES[1], 1 / STEP_SIZES[0]), 0.9 ** len(points) if hurried else 0.985
+            if (inverse := next_point(points, slope(points, 0.6), ends, 1.05, aim)) is None:
+                break
+            self._make(1 / inverse)
+        return fit()
+
+    def _make(self, step_size: float) -> None:
+        quantized, started = self._quantizer, time.monotonic()
+        with progress.waiting("Quantizing"):
+            store_scales(small := quantized(step_size), self._scales)
+        trial = self.search.record(STAGE, small, self.share, step_size)
+        self._cost = time.monotonic() - started + (0 if trial.evaluated else self.search.evaluating)
+
+    def _tested(self, count: int) -> list[Trial]:
+        def bound(trial: Trial) -> float:
+            if trial.number not in self._bounds:
+                self._bounds[trial.number] = self.search.tested(trial)
+            return self._bounds[trial.number]
+
+        order = sorted(self.made, key=lambda trial: trial.step_size)[:count]
+        return order[: len(fixed_sequence(order, bound, self.search.job.allowed))]
+
+    def _used(self) -> list[tuple[float, float]]:
+        """For each file, its step size and the share that it uses of the drop that the student leaves."""
+        return [(trial.step_size, (trial.drop_share - self.floor) / (1 - self.floor)) for trial in self.made]
+
+    def _finest_used(self) -> float:
+        return min(self._used())[1]
+
+    def _has_time(self) -> bool:
+        """For one more file, and then to test them all."""
+        untested = len(self.made) + 1 - len(self._bounds)
+        return len(self.made) < MOST_FILES and self.search.left > self._cost + untested * self.search.evaluating
+
+    @cached_property
+    def _model(self) -> Any:
+        return self.search.load(self.student)
+
+    @cached_property
+    def _scales(self) -> Any:
+        return smoothquant_scales(self.search.job, self._model, self.search.rows)
+
+    @cached_property
+    def _quantizer(self) -> Callable[[float], Any]:
+        if not self.gptq:
+            return partial(round_to_nearest, self._model)
+        with progress.waiting("Collecting calibration statistics"):
+            return GPTQQuantizer(self._model, self._calibration_set(), self.search.texts).at
+
+    def _calibration_set(self) -> Iterator[Batch]:
+        students, end = self.search.students, time.monotonic() + _CALIBRATION * self.search.seconds
+        for count, batch in enumerate(islice(students.batches, MOST_CALIBRATION_BATCHES), 1):
+            yield batch
+            if count >= 2 * students.calibration_batches and time.monotonic() > end:
+                return
