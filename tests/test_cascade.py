@@ -1,6 +1,7 @@
 """The parts of a cascade: the n-grams, the routing, the graph, and the test that chooses the thresholds."""
 
 import itertools
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -168,6 +169,19 @@ def test_labels_excuse_changes_that_are_gains(task):
 def test_too_few_rows_for_a_test_earn_no_credit_for_gains(task):
     bound = DropBound(task, RIGHT[:50], None, 0.1, 0.01)
     assert not bound.enough_rows and bound(flipped(np.arange(1000) < 1)[:50]) == pytest.approx(0.02)
+
+
+@pytest.mark.parametrize(("changed", "added"), [(0, 0), (4, 0.004), (300, 0.02)])
+def test_what_trimming_changed_is_added_to_the_bound_up_to_half_of_max_drop(task, changed, added):
+    known = {"original": SimpleNamespace(task=task), "labelled": False, "allowed": 0.04}
+    whole, trimmed = (
+        DropBound.of(
+            SimpleNamespace(**known, reference=flipped(np.arange(1000) < changed), untrimmed=before), ROWS, RIGHT, False
+        )
+        for before in (None, RIGHT)
+    )
+    outputs = flipped(np.arange(1000) < 10)
+    assert trimmed(outputs) - whole(outputs) == pytest.approx(added)
 
 
 def test_matching_gives_the_margins_of_the_held_out_rows_and_prefers_real_rows():

@@ -12,7 +12,7 @@ QUICK = {"task": "sample", "calibration_tokens": 3000, "coarseness": [0.5, 1], "
 
 
 @pytest.mark.slow
-def test_under_papermill(tmp_path):
+def test_under_papermill(tmp_path, one_download):
     out = run_papermill(LESSON, QUICK | {"model_name": tuned, "minutes": 0.5}, tmp_path)
     report, steps = Report.load(out / "small"), json.loads((out / "steps.json").read_text())
     assert all(a < 0.8 * b for a, b in zip(steps["errors"]["GPTQ"], steps["errors"]["nearest"], strict=True))
@@ -22,7 +22,7 @@ def test_under_papermill(tmp_path):
 
 
 @pytest.mark.slow
-def test_under_nbval(tmp_path):
+def test_under_nbval(tmp_path, one_download):
     run_nbval(LESSON, QUICK | {"model_name": tuned, "minutes": 0.2, "eval_rows": 32}, tmp_path)
 
 

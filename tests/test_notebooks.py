@@ -8,8 +8,6 @@ import papermill
 import pytest
 from lessons import BENCHMARKS, COURSE, FOLDER, NUMBERED, answers, code_cells, read, tagged
 
-WITH_EXERCISES = [lesson for lesson in COURSE if not lesson.name.startswith("07")]
-
 
 def each(notebooks):
     return pytest.mark.parametrize("path", notebooks, ids=lambda path: path.stem)
@@ -45,7 +43,7 @@ def test_a_lesson_opens_with_its_aims_and_ends_with_papers_and_the_next_lesson(p
     assert re.search(r"cookbook/\w+\.py\)", last), "it must link to its recipe"
 
 
-@each(WITH_EXERCISES)
+@each(COURSE)
 def test_a_lesson_has_a_diagram_equations_and_a_slider_after_a_still_picture(path):
     notebook = read(path)
     prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
@@ -55,7 +53,7 @@ def test_a_lesson_has_a_diagram_equations_and_a_slider_after_a_still_picture(pat
     assert stills and all(any("image/png" in output.get("data", {}) for output in cell.outputs) for cell in stills)
 
 
-@each(WITH_EXERCISES)
+@each(COURSE)
 def test_a_lesson_has_two_or_three_blank_exercises_each_with_a_check_and_a_folded_solution(path):
     cells = read(path).cells
     places = [index for index, cell in enumerate(cells) if tagged(cell, "exercise")]
