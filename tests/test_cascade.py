@@ -19,7 +19,7 @@ from recipes.cascade.graph import write_cascade, write_ngrams
 from recipes.cascade.learn_then_test import fixed_sequence, pareto_front
 from recipes.cascade.routing import Calibration, Rule, calibrate, calibrated, route
 from recipes.goals.drop import ERROR_RATE, DropBound
-from recipes.goals.matching import spliced, stratified
+from recipes.goals.matching import drawn, spliced, stratified
 from recipes.measure import Predictor
 from recipes.models import find_encoder, load_checkpoint
 from recipes.runtime import Exporter, open_session
@@ -182,6 +182,13 @@ def test_what_trimming_changed_is_added_to_the_bound_up_to_half_of_max_drop(task
     )
     outputs = flipped(np.arange(1000) < 10)
     assert trimmed(outputs) - whole(outputs) == pytest.approx(added)
+
+
+def test_spliced_rows_come_first_only_if_the_real_ones_have_lost_most_of_their_hard_rows():
+    rng = np.random.default_rng(0)
+    new, made = rng.uniform(0, 9, 900), rng.uniform(0, 9, 2000)
+    unseen, memorised = (drawn(np.append(rng.uniform(least, 9, 2000), made), new) for least in (0, 1.5))
+    assert np.mean(unseen < 2000) > 0.9 and np.mean(memorised < 2000) < 0.1
 
 
 def test_matching_gives_the_margins_of_the_held_out_rows_and_prefers_real_rows():

@@ -120,6 +120,12 @@ def test_too_few_different_rows_give_seven_bits(trained, out, sample, rows):
     assert report["size"].bytes < report["original"].bytes / 2
 
 
+@pytest.mark.parametrize("rows", [3, 5])
+def test_too_few_rows_for_a_search_still_fit_max_mb(trained, out, sample, rows):
+    report = compress(trained, out, sample["train"].select(range(rows)), eval_data=sample["validation"], max_mb=0.1)
+    assert says(report, "nearest step") and 85_000 < report["size"].bytes <= 100_000
+
+
 def test_another_architecture_is_rounded_to_nearest(out, tokenizer, sample):
     model = make_model("mpnet", num_labels=1, hidden_act="silu")
     report = compress(model, out, sample["train"][:]["text"], tokenizer=tokenizer, max_drop=0.05)
@@ -228,6 +234,7 @@ def test_a_student_whose_first_file_fails_the_test_gives_way_to_a_larger_model(w
     report = compress(wide, out, max_drop=0.1)
     shares = [one["share"] for one in report.candidates if one["coarseness"]]
     assert shares == sorted(shares) and len(set(shares)) == 3 and chosen(report)["share"] == 1
+    assert says(report, "adds to its error rate")
 
 
 def test_a_graph_that_int8_activations_would_spoil_computes_in_float(trained, model, out, sample, monkeypatch):

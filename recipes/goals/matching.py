@@ -5,6 +5,9 @@ those have a small margin, and a student may change a tenth as many answers ther
 margin, though, it changes about as many of either kind. So the rows are drawn again, until each range of margins has
 the share that it has among the held-out rows. Where there are too few, spliced rows make up the number: a span of one
 row's words is replaced by a span of another's, which gives text that no model has seen.
+
+If most of the hard rows are missing, those that are left are the ones that the original had trouble memorising, and are
+not like new rows of the same margin. Then spliced rows are drawn first, and real ones make up the number.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ from recipes.goals.job import Job
 
 FEWEST_TO_MATCH = 200  # tuning rows. A cascade needs as many, to calibrate its stages and place its thresholds.
 _QUANTILES = 0.05, 0.1, 0.2, 0.35, 0.6  # the ends of the ranges, which are narrow where most answers change
+_HARD, _FEWEST_HARD = 0.2, 0.4  # the share of new rows that count as hard; and how much of that real rows must have
 
 
 def matched(job: Job, name: str, rows: datasets.Dataset, outputs: np.ndarray) -> tuple[datasets.Dataset, np.ndarray]:
@@ -26,9 +30,17 @@ def matched(job: Job, name: str, rows: datasets.Dataset, outputs: np.ndarray) ->
     new = {column: spliced(texts, rng) for column, texts in real.items()}
     more = job.workspace.remember(name, lambda: job.original.predict(datasets.Dataset.from_dict(new), what="Tuning"))
     outputs = np.concatenate([outputs, more])
-    chosen = stratified(margin(outputs), margin(job.reference), len(rows))
+    chosen = drawn(margin(outputs), margin(job.reference))
     pool = datasets.Dataset.from_dict({column: [*real[column], *new[column]] for column in real})
     return pool.select(chosen, keep_in_memory=True), outputs[chosen]
+
+
+def drawn(margins: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Which rows to use. The first half of the margins are those of real rows, and the second those of spliced ones."""
+    count = len(margins) // 2
+    memorised = np.mean(margins[:count] <= np.quantile(like, _HARD)) < _FEWEST_HARD * _HARD
+    order = np.roll(np.arange(len(margins)), count if memorised else 0)
+    return order[stratified(margins[order], like, count)]
 
 
 def spliced(texts: list[str], rng: np.random.Generator) -> list[str]:

@@ -95,26 +95,29 @@ class Search:
     def begin(self, evaluating: float) -> None:
         """Read the tuning rows with the original, and start the first trial. ``evaluating`` is a first guess.
 
-        ``rows`` become the search's half, which ``bound`` judges, and ``test`` judges ``test_rows``.
+        ``rows`` become the search's half, which ``bound`` judges, and ``test`` judges ``test_rows``. A size limit
+        needs no test.
         """
         job, task, remember = self.job, self.job.original.task, self.job.workspace.remember
         match = len(self.rows) >= FEWEST_TO_MATCH and isinstance(task, ClassTask)
         self.rows, self.test_rows = training_rows.halves(task, self.rows)
         self.reference = remember("search-reference", lambda: job.original.predict(self.rows, what="Tuning"))
-        original = remember("test-reference", lambda: job.original.predict(self.test_rows, what="Tuning"))
         self._hand_over_labels()
         if match:
             self.rows, self.reference = matched(job, "search-spliced", self.rows, self.reference)
-            self.test_rows, original = matched(job, "test-spliced", self.test_rows, original)
         self.bound = DropBound.of(job, self.rows, self.reference, match)
-        self.test = DropBound.of(job, self.test_rows, original, match)
+        if not job.max_mb:
+            original = remember("test-reference", lambda: job.original.predict(self.test_rows, what="Tuning"))
+            if match:
+                self.test_rows, original = matched(job, "test-spliced", self.test_rows, original)
+            self.test = DropBound.of(job, self.test_rows, original, match)
         self.evaluating, self._last_trial = evaluating, time.monotonic()
         self.seconds = self.left + self.spent
 
     def _hand_over_labels(self) -> None:
         """Let the students learn from the labels, unless the tuning rows show that the original doesn't share them."""
         task = self.job.original.task
-        wanted = self.job.labelled and find_encoder(self.start) is not None  # any other model has no students
+        wanted = self.job.labelled and self.has_rows and find_encoder(self.start) is not None  # or there is no student
         labels = training_rows.label_matrix(task, self.training, len(self.texts)) if wanted else None
         if labels is not None and training_rows.label_matrix(task, self.rows, 0) is not None:
             self.students.augmentation.labels = None if task.doubt(self.rows, self.reference, "") else labels
@@ -178,7 +181,7 @@ class Search:
                 what = f"{trial.speed:.1f}x the speed of int8"
             outputs = candidate.predict(self.rows, self.batch_size, "Evaluating")
             bound = drop(trial, outputs) if drop else self.bound(outputs)
-            trial = replace(trial, drop_share=min(_WORST, bound / self.allowed))
+            trial = replace(trial, drop_share=max(0.0, min(_WORST, bound / self.allowed)))
             found = f"estimated drop {trial.drop_share:.0%} of the {100 * self.allowed:.2g} points allowed"
             self.evaluating = time.monotonic() - started
         self._last_trial, seconds = time.monotonic(), time.monotonic() - self._last_trial

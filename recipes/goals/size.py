@@ -134,6 +134,8 @@ def _deliver(search: Search, acceptable: list[Trial]) -> Outcome:
         outputs, lost = _check_draft(job)
         if lost is None or job.max_mb:
             notes = notes or ([] if job.max_mb else [search.test_note("smallest")])
+            if len({each.share for each in search.trials if each.step_size}) > 1:
+                notes.append("A smaller student had failed that test, and each further try adds to its error rate.")
             return Outcome(tuple(notes), candidates=trial_table(search.trials, _report_row, trial), outputs=outputs)
         notes.append(
             f"A file of {trial.bytes / 1e6:.2f} MB was rejected, since it lost {100 * lost:.2f} points on "

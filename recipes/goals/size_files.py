@@ -35,8 +35,10 @@ class Files:
     def __init__(self, search: Search, student: Trial | None, gptq: bool) -> None:
         """A ``student`` of None is the original. Without ``gptq`` its weights are rounded to the nearest step."""
         self.search, self.student, self.gptq = search, student, gptq
-        self.share, self.floor = (student.share, student.drop_share) if student else (1.0, 0.0)
-        self._cost = search.evaluating  # the seconds that a file takes
+        self.share = student.share if student else 1.0
+        # Few rows or a trimmed vocabulary give even the original a bound above zero.
+        self.floor = student.drop_share if student else min(0.9, search.bound(search.reference) / search.allowed)
+        self._cost = seconds_for(search, 1, self.share) if gptq else search.evaluating  # of the next file
         self._bounds: dict[int, float] = {}
 
     @property

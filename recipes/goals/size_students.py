@@ -15,8 +15,10 @@ from recipes.prune.latency import weight_count
 STAGE = "taught"  # as report.json names it
 STUDENT_DROP = 0.75  # of the drop allowed. Quantization gets the rest, since it saves fewer bytes for the same loss.
 BITS_A_KEPT_WEIGHT = 2.0  # of the whole file: under max_mb, fewer weights do better than fewer bits than this
+FIRST_SHARE = 0.55  # of the weights: a student that passes hands its training on, and one that fails wastes it
 PLANNED_TRIALS = 5  # that the time is cut into, if each is then long enough to be worth its pruning and evaluation
 _MOST_SHARE = 0.85  # of the weights: a student that keeps more gains less than it loses
+_LEAST_LEFT = 0.08  # of its parent's weights, if there is time for only one trial
 
 
 def train(search: Search, spare: float) -> None:
@@ -34,13 +36,13 @@ def train(search: Search, spare: float) -> None:
         if share:
             proposal = proposals.propose_for_speed(trials, 1 / share, length == left)
         else:
-            proposal = proposals.propose(trials, length == left)
+            proposal = proposals.propose(trials, length == left) if trials else proposals.Proposal(None, FIRST_SHARE)
         if proposal is None:
             break
         started = time.monotonic()
         with progress.waiting(f"Trial {len(trials) + 1}: structured pruning"):
             student = search.load(proposal.parent)
-            if proposal.share and (student := students.prune(student, count, proposal.share)) is None:
+            if proposal.share and (student := students.prune(student, count, proposal.share, _LEAST_LEFT)) is None:
                 break
         pruning = time.monotonic() - started if proposal.share else pruning
         with progress.waiting(f"Trial {len(trials) + 1}: knowledge distillation"):
@@ -50,6 +52,7 @@ def train(search: Search, spare: float) -> None:
 
 def to_quantize(search: Search) -> list[Trial | None]:
     """The students that left room for quantization, from the smallest up, and then None, which is the original."""
-    students = [t for t in search.trials if t.stage == STAGE and (search.job.max_mb or t.drop_share <= STUDENT_DROP)]
+    limit = 0.99 / search.allowed if search.job.max_mb else STUDENT_DROP  # outputs that are not finite have a drop of 1
+    students = [trial for trial in search.trials if trial.stage == STAGE and trial.drop_share <= limit]
     best_of_each_shape = {t.share: t for t in sorted(students, key=lambda trial: -trial.drop_share)}
     return [*sorted(best_of_each_shape.values(), key=lambda trial: trial.share), None]

@@ -61,10 +61,10 @@ class Students:
             teacher.prepare(0)
         return teacher
 
-    def prune(self, parent: Any, latency: Latency, share: float) -> Any | None:
+    def prune(self, parent: Any, latency: Latency, share: float, left: float = 0.25) -> Any | None:
         """A new model that takes this share of the original's time, or a little more if no shape is that quick.
 
-        None if there is nothing left to remove.
+        None if there is nothing to remove. It keeps at least the share ``left`` of the time that could be removed.
         """
         if parent is not self.model and "teacher" in vars(self):  # these are large, and are seldom needed again
             for name in ("_statistics", "_rankings"):
@@ -75,9 +75,9 @@ class Students:
         whole, now, step = shape_of(self.model), shape_of(parent), head_size(self.model.config)
         ideal = step * max(1, round(whole.width * share**_HIDDEN_SIZE_POWER / step))
         hidden_sizes = sorted({now.width, min(now.width, ideal)}) if require_encoder(parent).can_narrow else [now.width]
-        # In a small model most of the time is fixed, so a trial takes at most three quarters of the rest.
+        # In a small model most of the time is fixed, so a trial leaves part of the rest.
         bare = Shape(hidden_sizes[0], (1, *[0] * (len(now.heads) - 1)), (0,) * len(now.units))
-        share = max(share, (0.75 * latency(bare) + 0.25 * latency(now)) / latency(whole))
+        share = max(share, ((1 - left) * latency(bare) + left * latency(now)) / latency(whole))
         best, least = None, np.inf
         for hidden_size in hidden_sizes:
             chosen = allocate(rankings, latency, hidden_size, share * latency(whole))
