@@ -13,7 +13,7 @@ import torch
 
 from recipes import machine
 from recipes.models.shapes import Shape, head_size, require_encoder, shape_of
-from recipes.prune.encoder import Latency, Ranking, allocate, collect_statistics, rank_sublayers, refit
+from recipes.prune.encoder import Latency, allocate, collect_statistics, rank_sublayers, refit
 from recipes.training import packed
 from recipes.training.augmentation import DataAugmentation
 from recipes.training.cached_teacher import Forward, Teacher
@@ -66,12 +66,9 @@ class Students:
 
         None if there is nothing to remove. It keeps at least the share ``left`` of the time that could be removed.
         """
-        if parent is not self.model and "teacher" in vars(self):  # these are large, and are seldom needed again
-            for name in ("_statistics", "_rankings"):
-                vars(self).pop(name, None)
         machine.release_memory()
         statistics = self._statistics if parent is self.model else self._calibrate(parent)
-        rankings = self._rankings if parent is self.model else rank_sublayers(parent, statistics)
+        rankings = rank_sublayers(parent, statistics)
         whole, now, step = shape_of(self.model), shape_of(parent), head_size(self.model.config)
         ideal = step * max(1, round(whole.width * share**_HIDDEN_SIZE_POWER / step))
         hidden_sizes = sorted({now.width, min(now.width, ideal)}) if require_encoder(parent).can_narrow else [now.width]
@@ -94,15 +91,15 @@ class Students:
         end = time.monotonic() + seconds
         self.augmentation.start_over()
         self.teacher.prepare(TEACHER_SHARE * seconds)
+        vars(self).pop("_statistics", None)  # they are large, and are seldom needed again
         if (left := end - time.monotonic()) > 0:
             self.teacher.distil(student, left, 0.5 if again else 1)
         machine.release_memory()
 
     def stop_training(self) -> None:
-        """Free the teacher's cache and the original's statistics."""
+        """Free the teacher's cache and its int8 session."""
         self._forward = None
-        for name in ("teacher", "_statistics", "_rankings"):
-            vars(self).pop(name, None)
+        vars(self).pop("teacher", None)
         machine.release_memory()
 
     def share(self, latency: Latency, student: Any) -> float:
@@ -111,10 +108,6 @@ class Students:
     @cached_property
     def _statistics(self) -> CalibrationStatistics:
         return self._calibrate(self.model)
-
-    @cached_property
-    def _rankings(self) -> list[Ranking]:
-        return rank_sublayers(self.model, self._statistics)
 
     def _calibrate(self, model: Any) -> CalibrationStatistics:
         """A much smaller model can read twice the text in less time."""
