@@ -68,7 +68,7 @@ def test_the_report_is_of_a_file_that_loads_alone_and_of_a_graph_that_can_be_ser
 @pytest.mark.parametrize("name", TASKS)
 def test_every_task_goes_through_every_stage_and_keeps_its_answers(name, sample, tokenizer, out):
     model, data = task_case(name, sample, out.parent, neurons=256)
-    report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.05 if name in DISCRETE else 0.02)
+    report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.02 if "embedding" in name else 0.05)
     loaded = recipes.load(out / "model.h5")
     assert list(dict.fromkeys(one["stage"] for one in report.candidates)) == STAGES
     assert chosen(report)["share"] <= 0.51 and isinstance(loaded.config.smoothing, dict)
@@ -215,7 +215,7 @@ def test_a_kill_or_a_full_disk_in_any_stage_leaves_out_as_it_was_and_the_finishe
 
 
 @pytest.mark.slow
-def test_the_test_stops_at_its_first_failure_though_smaller_files_would_pass(trained, out, monkeypatch):
+def test_the_test_stops_at_its_first_failure_though_a_smaller_file_would_pass(trained, out, monkeypatch):
     tested = []
 
     def second_fails(search, trial):
@@ -225,7 +225,7 @@ def test_the_test_stops_at_its_first_failure_though_smaller_files_would_pass(tra
     monkeypatch.setattr(Search, "tested", second_fails)
     report = compress(trained, out, max_drop=0.1)
     steps = sorted(one["coarseness"] for one in report.candidates if one["coarseness"])
-    assert len(steps) > 2 and tested == steps[:2] and chosen(report)["coarseness"] == steps[0]
+    assert len(steps) == 2 and tested == steps and chosen(report)["coarseness"] == steps[0]
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ from recipes.training.int8_teacher import Int8Teacher
 
 FEWEST_ROWS = 16  # to tune on; a student needs three times as many to learn from
 _ENOUGH_ROWS = 1000  # to test a drop of one point on
-_TUNING_SHARES = 0.035, 0.1  # of the time, for the original to read the tuning rows; and the most, to get enough
+_MOST_TUNING_SHARE = 0.1  # of the time, to get enough
 _WORTH_INT8 = 15  # times the seconds of one pruning: a shorter search doesn't repay the export of an int8 teacher
 _HISTORY = "history"
 _TIMED_ROWS = 64
@@ -69,12 +69,13 @@ class Trial:
 
 
 class Search:
-    def __init__(self, job: Job, seconds: float, batch_size: int = 1) -> None:
-        """Set aside as many tuning rows as these ``seconds`` can afford."""
+    def __init__(self, job: Job, seconds: float, tuning_share: float, batch_size: int = 1) -> None:
+        """Set aside as many tuning rows as the original can read in that share of the ``seconds``."""
         self.job, self.seconds, self.allowed, self.batch_size = job, seconds, job.allowed, batch_size
         self._started = self._last_trial = time.monotonic()
         most = len(job.original.task.sample(job.train, 32 * job.original.task.tuning_rows, job.seed)) // 4
-        usual, affordable = (int(2 * share * seconds / job.budget.row_seconds) for share in _TUNING_SHARES)
+        rate = 2 * seconds / job.budget.row_seconds
+        usual, affordable = int(tuning_share * rate), int(_MOST_TUNING_SHARE * rate)
         wanted = min(most, max(4 * FEWEST_ROWS, usual, min(affordable, _ENOUGH_ROWS)))
         count = int(job.workspace.remember("search-rows", lambda: wanted))  # a resumed run keeps its rows
         self.rows, self.training, self.texts = training_rows.split(job.original, job.train, count, job.seed)

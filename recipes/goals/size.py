@@ -23,7 +23,8 @@ from recipes.runtime.stored_codes import store_scales
 from recipes.storage.saving import checked_record
 
 MOST_RATIO = 500  # that max_mb may ask for
-_QUANTIZING_SHARE = 0.22  # the least of the time that the students leave for making and testing files
+_TUNING_SHARE = 0.07  # of the time, for the original to read the tuning rows: more of them let a smaller file pass
+_QUANTIZING_SHARE = 0.36  # the least of the time that the students leave for making and testing files
 _SECONDS_PER_MILLION_WEIGHTS = 0.3  # to write the graph, and maybe to round to nearest, save and load
 _SEVEN_BITS = "so the weights were only rounded to 7 bits"
 _NEAREST = "so the weights were only rounded to the nearest step"
@@ -85,7 +86,9 @@ def _smallest(job: Job) -> Outcome:
         if (job.draft / output.SMALL).stat().st_size <= 1e6 * job.max_mb:
             return outcome
     # The original has read the held-out rows by now. That time goes to the graph, which must read them too.
-    search = Search(job, job.budget.left_to_search() - _SECONDS_PER_MILLION_WEIGHTS * _millions(job.model))
+    search = Search(
+        job, job.budget.left_to_search() - _SECONDS_PER_MILLION_WEIGHTS * _millions(job.model), _TUNING_SHARE
+    )
     count, notes = len(search.rows), []
     reading = count * job.budget.row_seconds / 2  # for the original to read the tuning rows
     if not search.has_rows:

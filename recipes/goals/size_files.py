@@ -8,7 +8,9 @@ from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
-from recipes import progress
+import numpy as np
+
+from recipes import machine, progress
 from recipes.cascade.learn_then_test import fixed_sequence
 from recipes.goals.bisection import next_point, slope
 from recipes.goals.int8 import smoothquant_scales
@@ -18,10 +20,11 @@ from recipes.runtime.stored_codes import store_scales
 from recipes.training.packed import Batch
 
 STAGE = "rounded"  # as report.json names it
-MOST_FILES, MOST_CALIBRATION_BATCHES = 7, 128
-FIRST_STEP_SIZE, FIRST_NEAREST_STEP_SIZE, STEP_SIZES = 0.6, 0.25, (1 / 32, 64.0)  # in standard deviations
-SAFE = 0.4  # of the drop that the student leaves, which the first file of the test may use
-_CALIBRATION = 0.03  # of all the time
+MOST_FILES, MOST_CALIBRATION_BATCHES = 8, 192
+FIRST_STEP_SIZE, FIRST_NEAREST_STEP_SIZE, STEP_SIZES = 0.7, 0.25, (1 / 32, 64.0)  # in standard deviations
+SAFE = 0.5  # of the drop that the student leaves, which the first file of the test may use
+_CALIBRATION = 0.08  # of all the time
+_GROWTH = 1.15, 2.0  # the least and the most by which a step size exceeds the one before it in the test
 _QUANTIZING_PASSES = 25  # what quantizing and saving a whole model cost, in forward passes of a batch
 
 
@@ -49,20 +52,21 @@ class Files:
     def passing(self) -> list[Trial]:
         """The files that pass the fixed-sequence test, from the largest to the smallest.
 
-        The search's rows say which step sizes are worth making. A failure ends the test, so it starts with a file
-        that has room to spare, and if that one fails no time is spent on the rest.
+        A failure ends the test, so it starts with a file that has room to spare on the search's rows. Those rows also
+        say how much larger each next step size is. The test's own rows only say when to stop.
         """
-        while not self.made or (self._finest_used() > SAFE and self._has_time()):
-            first = FIRST_STEP_SIZE if self.gptq else FIRST_NEAREST_STEP_SIZE
-            finest = sorted((step, used / SAFE) for step, used in self._used())[:1]
-            if (step_size := next_point(finest, 2, STEP_SIZES, 1.5, 0.6) if finest else first) is None:
+        if not self.made:
+            self._make(FIRST_STEP_SIZE if self.gptq else FIRST_NEAREST_STEP_SIZE)
+        while (finest := min(self._used()))[1] > SAFE and self._has_time():
+            if (step_size := next_point([(finest[0], finest[1] / SAFE)], 2, STEP_SIZES, 1.4, 0.7)) is None:
                 break
             self._make(step_size)
-        if not self._tested(1):
-            return []
-        while self._has_time() and (step_size := next_point(self._used(), 2, STEP_SIZES, 1.1, 0.9)):
+        while len(passed := self._tested()) == len(self.made) and self._has_time():
+            step_size, used = max(self._used())
+            if (step_size := step_size * float(np.clip(max(used, 1e-3) ** -0.25, *_GROWTH))) > STEP_SIZES[1]:
+                break
             self._make(step_size)
-        return self._tested(len(self.made))
+        return passed
 
     def fitting(self, limit: float) -> list[Trial]:
         """The files of at most ``limit`` bytes, from the smallest up. A size is exact, and needs no test."""
@@ -84,26 +88,25 @@ class Files:
 
     def _make(self, step_size: float) -> None:
         quantized, started = self._quantizer, time.monotonic()
+        machine.release_memory()
         with progress.waiting("Quantizing"):
             store_scales(small := quantized(step_size), self._scales)
+        machine.release_memory()
         trial = self.search.record(STAGE, small, self.share, step_size)
         self._cost = time.monotonic() - started + (0 if trial.evaluated else self.search.evaluating)
 
-    def _tested(self, count: int) -> list[Trial]:
+    def _tested(self) -> list[Trial]:
         def bound(trial: Trial) -> float:
             if trial.number not in self._bounds:
                 self._bounds[trial.number] = self.search.tested(trial)
             return self._bounds[trial.number]
 
-        order = sorted(self.made, key=lambda trial: trial.step_size)[:count]
+        order = sorted(self.made, key=lambda trial: trial.step_size)
         return order[: len(fixed_sequence(order, bound, self.search.job.allowed))]
 
     def _used(self) -> list[tuple[float, float]]:
         """For each file, its step size and the share that it uses of the drop that the student leaves."""
         return [(trial.step_size, (trial.drop_share - self.floor) / (1 - self.floor)) for trial in self.made]
-
-    def _finest_used(self) -> float:
-        return min(self._used())[1]
 
     def _has_time(self) -> bool:
         """For one more file, and then to test them all."""

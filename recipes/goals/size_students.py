@@ -15,8 +15,8 @@ from recipes.prune.latency import weight_count
 STAGE = "taught"  # as report.json names it
 STUDENT_DROP = 0.75  # of the drop allowed. Quantization gets the rest, since it saves fewer bytes for the same loss.
 BITS_A_KEPT_WEIGHT = 2.0  # of the whole file: under max_mb, fewer weights do better than fewer bits than this
-FIRST_SHARE = 0.55  # of the weights: a student that passes hands its training on, and one that fails wastes it
-PLANNED_TRIALS = 5  # that the time is cut into, if each is then long enough to be worth its pruning and evaluation
+FIRST_SHARE = 0.5  # of the weights: a student that passes hands its training on, and one that fails wastes it
+PLANNED_TRIALS = 3  # that the time is cut into, if each is then long enough to be worth its pruning and evaluation
 _MOST_SHARE = 0.85  # of the weights: a student that keeps more gains less than it loses
 _LEAST_LEFT = 0.08  # of its parent's weights, if there is time for only one trial
 

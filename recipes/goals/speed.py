@@ -23,6 +23,8 @@ from recipes.goals.search import Search, Trial, trial_table
 from recipes.models import find_encoder
 from recipes.models.blocks import DESCRIBED
 
+_TUNING_SHARE = 0.035  # of the time, for the original to read the tuning rows
+
 
 class _Unpruned(Exception):
     """Why the result is that of the goal int8, and what the user can do about it."""
@@ -69,7 +71,7 @@ def _new_search(job: Job, int8_ms: float) -> Search:
     # The original has read the held-out rows by now. What is left is two passes that are no slower than int8.
     row_seconds = job.budget.row_seconds
     seconds = job.budget.left_to_search() + len(job.held_out) * (row_seconds - 2 * int8_ms / 1000 / job.batch_size)
-    search = Search(job, seconds, job.batch_size)
+    search = Search(job, seconds, _TUNING_SHARE, job.batch_size)
     if not search.has_rows:
         raise _Unpruned(f"Pruning needs {search.rows_needed}", "Pass more; they need no labels.")
     lacking = 2.5 * search.students.pruning_seconds + len(search.rows) * row_seconds - search.left
