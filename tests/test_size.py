@@ -68,7 +68,9 @@ def test_the_report_is_of_a_file_that_loads_alone_and_of_a_graph_that_can_be_ser
 @pytest.mark.parametrize("name", TASKS)
 def test_every_task_goes_through_every_stage_and_keeps_its_answers(name, sample, tokenizer, out):
     model, data = task_case(name, sample, out.parent, neurons=256)
-    report = compress(model, out, data, tokenizer=tokenizer, max_drop=0.02 if "embedding" in name else 0.05)
+    # A correlation that falls by d allows a relative error of sqrt(2 * d), which must be within the 0.25 below.
+    max_drop = 0.05 if name in DISCRETE else 0.02 if "embedding" in name else 0.03
+    report = compress(model, out, data, tokenizer=tokenizer, max_drop=max_drop)
     loaded = recipes.load(out / "model.h5")
     assert list(dict.fromkeys(one["stage"] for one in report.candidates)) == STAGES
     assert chosen(report)["share"] <= 0.51 and isinstance(loaded.config.smoothing, dict)
