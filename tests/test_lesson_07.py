@@ -23,7 +23,7 @@ def test_under_papermill(tmp_path, one_download):
 
 @pytest.mark.slow
 def test_under_nbval(tmp_path, one_download):
-    run_nbval(LESSON, QUICK | {"model_name": tuned, "minutes": 0.2, "eval_rows": 32}, tmp_path)
+    run_nbval(LESSON, QUICK | {"model_name": tuned, "minutes": 0.5, "eval_rows": 32}, tmp_path)
 
 
 @pytest.mark.slow
