@@ -132,5 +132,7 @@ class Files:
         students, end = self.search.students, time.monotonic() + _CALIBRATION * self.search.seconds
         for count, batch in enumerate(islice(students.batches, MOST_CALIBRATION_BATCHES), 1):
             yield batch
+            if count % 8 == 0:  # batches of ever new shapes leave gaps in the heap
+                machine.release_memory()
             if count >= 2 * students.calibration_batches and time.monotonic() > end:
                 return

@@ -76,7 +76,7 @@ def create(image: io.BytesIO) -> h5py.File:
     return h5py.File(image, "w", libver=("v110", "v110"), userblock_size=_HEADER.size)
 
 
-def write(path: Path, image: memoryview, version: int = 1) -> None:
+def write(path: Path, image: memoryview, version: int) -> None:
     """Fill in the header of a file that ``create`` made, and put it on the disk."""
     _HEADER.pack_into(image, 0, _MAGIC, version, len(image), hashlib.sha256(image[_HEADER.size :]).digest(), b"")
     with files.staging(path.parent) as folder, open(folder / path.name, "wb") as file:
