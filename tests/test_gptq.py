@@ -121,6 +121,16 @@ def test_a_larger_step_size_is_smaller_and_further_and_the_file_loses_nothing(qu
     torch.testing.assert_close(loaded.state_dict(), models[-1].state_dict(), rtol=0, atol=0)
 
 
+def test_a_model_whose_layers_are_all_too_narrow_for_codes_still_has_its_tables_quantized(texts, tokenizer, tmp_path):
+    model = make_model("bert", hidden_size=8, intermediate_size=8)
+    batches = DataAugmentation(texts, require_encoder(model), tokenizer.all_special_ids).batches()
+    quantizer = GPTQQuantizer(model, islice(batches, 2), texts)
+    fine, coarse = quantizer.at(0.1), quantizer.at(1)
+    assert not quantizer.layers and size(coarse, tmp_path) < size(fine, tmp_path)
+    before, after = (each.get_input_embeddings().weight.detach() for each in (model, fine))
+    assert 0 < (after - before).norm() < 0.2 * before.norm()
+
+
 def test_a_word_that_the_text_lacks_keeps_its_vector(batches, texts, model):
     unseen = np.setdiff1d(np.arange(5, model.config.vocab_size), np.concatenate([text[0] for text in texts]))
     rounded = GPTQQuantizer(model, islice(batches, 4), texts).at(0.1)

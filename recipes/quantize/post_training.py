@@ -59,9 +59,6 @@ class GPTQQuantizer:
         moments, _ = calibrate(model, batches, forward, linears, seed)
         fisher = moments.pop("embeddings").curvature()
         self.layers = {names[layer]: LinearQuantizer(layer, moments.pop(layer)) for layer in list(moments)}
-        ranked = sorted(self.layers.values(), key=lambda layer: layer.sensitivity)
-        ends = np.cumsum([layer.weight.numel() for layer in ranked])
-        self.sensitivity = ranked[np.searchsorted(ends, ends[-1] / 2)].sensitivity  # of the median weight
 
         first = 0 if encoder.padding_index is None else encoder.padding_index + 1
         words = np.concatenate([text[0] for text in texts])
@@ -71,6 +68,11 @@ class GPTQQuantizer:
             if table is not None:
                 counts = torch.from_numpy(np.bincount(ids, minlength=len(table.weight))[: len(table.weight)])
                 self.tables[names[table]] = EmbeddingQuantizer(table.weight, fisher, counts.float())
+        # Pruning may leave no layer that is large enough to have codes. Then the tables set the scale of a step.
+        parts: list[Any] = list(self.layers.values() or self.tables.values())
+        parts.sort(key=lambda part: part.sensitivity)
+        ends = np.cumsum([part.weight.numel() for part in parts])
+        self.sensitivity = parts[np.searchsorted(ends, ends[-1] / 2)].sensitivity  # of the median weight
         # A table of relative positions is small, and every layer reads it, so it keeps eight bits.
         kinds = [block.positions for block in encoder.blocks]
         self.relative = {names[kind.table] for kind in kinds if isinstance(kind, Disentangled)}
@@ -173,10 +175,12 @@ class EmbeddingQuantizer:
         """``fisher`` is ``G`` at the embeddings, and ``counts`` says how often each row is read."""
         counts = (counts + PSEUDOCOUNT * counts.mean()) ** COUNT_POWER
         self.frequencies = (counts / counts.sum())[:, None]
-        self.centre = (weight.detach() * self.frequencies).sum(0).half().float()
+        self.weight = weight.detach()
+        self.centre = (self.weight * self.frequencies).sum(0).half().float()
         self.root = torch.linalg.cholesky(damped(fisher, FISHER_DAMPING))
-        self.rows = (weight.detach() - self.centre) @ self.root
-        self.components = torch.linalg.eigh(self.rows.T @ (self.rows * self.frequencies)).eigenvectors.flip(1)
+        self.rows = (self.weight - self.centre) @ self.root
+        variances, components = torch.linalg.eigh(self.rows.T @ (self.rows * self.frequencies))
+        self.components, self.sensitivity = components.flip(1), float(variances.sum()) / weight.numel()
 
     def at(self, distortion: float) -> LowRank:
         # A component is kept if the loss that it saves pays for the bits of its row in the basis.
