@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-import timeit
 from dataclasses import dataclass
 
 import datasets
@@ -51,9 +50,10 @@ def plan_budget(
 ) -> Budget:
     """Size both sets of rows to the time left. Held-out rows come first, since they decide the verdict."""
     probe = sample_rows(held_out, 16)
-    # The first pass pays for one-off set-up. On Windows, monotonic() may not tick in this time.
-    seconds = min(timeit.repeat(lambda: original.predict(probe), timer=time.perf_counter, number=1, repeat=2))
-    row_seconds = seconds / len(probe) * _passes(original, held_out, probe, batch_size)
+    original(probe[:1])  # the first call pays for one-off set-up
+    before = time.perf_counter()  # on Windows, monotonic() may not tick in this time
+    original.predict(probe)
+    row_seconds = (time.perf_counter() - before) / len(probe) * _passes(original, held_out, probe, batch_size)
     # The shortest timing runs one batch twice, for latency and again for throughput.
     timing = (
         _FIXED
