@@ -99,7 +99,9 @@ class Files:
         def bound(trial: Trial) -> float:
             if trial.number not in self._bounds:
                 self._bounds[trial.number] = self.search.tested(trial)
-            return self._bounds[trial.number]
+            # Too few rows give no error rate, and one half of them would let a file pass by luck.
+            searched = 0 if self.search.test.enough_rows else trial.drop_share * self.search.allowed
+            return max(self._bounds[trial.number], searched)
 
         order = sorted(self.made, key=lambda trial: trial.step_size)
         return order[: len(fixed_sequence(order, bound, self.search.job.allowed))]
