@@ -162,7 +162,7 @@ def test_a_file_that_plainly_misses_on_the_held_out_rows_gives_way_to_a_finer_on
     """The search is real, and then its best file is replaced by one that gets half of the reviews wrong."""
 
     def spoilt(search, gptq, real=size._acceptable):
-        storage.save(always_positive(model), search.file((passed := real(search, gptq))[-1].number))
+        storage.save(always_positive(model), search.file((passed := real(search, gptq))[0][-1].number))
         return passed
 
     monkeypatch.setattr(size, "_acceptable", spoilt)

@@ -34,7 +34,7 @@ from recipes.training.int8_teacher import Int8Teacher
 
 FEWEST_ROWS = 16  # to tune on; a student needs three times as many to learn from
 _ENOUGH_ROWS = 1000  # to test a drop of one point on
-_MOST_TUNING_SHARE = 0.1  # of the time, to get enough
+_MORE_TUNING_SHARE = 0.065  # of the time, on top of a goal's usual share, to get enough
 _WORTH_INT8 = 15  # times the seconds of one pruning: a shorter search doesn't repay the export of an int8 teacher
 _HISTORY = "history"
 _TIMED_ROWS = 64
@@ -75,7 +75,7 @@ class Search:
         self._started = self._last_trial = time.monotonic()
         most = len(job.original.task.sample(job.train, 32 * job.original.task.tuning_rows, job.seed)) // 4
         rate = 2 * seconds / job.budget.row_seconds
-        usual, affordable = int(tuning_share * rate), int(_MOST_TUNING_SHARE * rate)
+        usual, affordable = int(tuning_share * rate), int((tuning_share + _MORE_TUNING_SHARE) * rate)
         wanted = min(most, max(4 * FEWEST_ROWS, usual, min(affordable, _ENOUGH_ROWS)))
         count = int(job.workspace.remember("search-rows", lambda: wanted))  # a resumed run keeps its rows
         self.rows, self.training, self.texts = training_rows.split(job.original, job.train, count, job.seed)

@@ -105,26 +105,27 @@ def _smallest(job: Job) -> Outcome:
         progress.notice(notes[0])
         search.resume("history-nearest")
     search.begin(reading / 2)
-    outcome = _deliver(search, _acceptable(search, gptq=not notes))
+    outcome = _deliver(search, *_acceptable(search, gptq=not notes))
     return replace(outcome, notes=(*notes, *outcome.notes), tuning_rows=count)
 
 
-def _acceptable(search: Search, gptq: bool) -> list[Trial]:
-    """The files that pass the test, or that fit ``max_mb``, with the best one last."""
+def _acceptable(search: Search, gptq: bool) -> tuple[list[Trial], bool]:
+    """The files that pass the test, or that fit ``max_mb``, with the best one last; and whether the test began anew."""
     if gptq:
         size_students.train(search, max(_QUANTIZING_SHARE * search.seconds, size_files.seconds_for(search, 3, 0.7)))
         search.students.stop_training()
-    for place, student in enumerate(size_students.to_quantize(search)):
-        files = size_files.Files(search, student, gptq)
-        if search.job.max_mb:
-            return files.fitting(1e6 * search.job.max_mb)
-        has_time = not place or files.made or search.left > size_files.seconds_for(search, 1, files.share)
-        if has_time and (passed := files.passing()):
-            return passed
-    return []
+    models = [size_files.Files(search, student, gptq) for student in size_students.to_quantize(search)]
+    if search.job.max_mb:
+        return models[0].fitting(1e6 * search.job.max_mb), False
+    files, again = models.pop(0), False
+    while not (passed := files.passing()):
+        if not models or not (models[0].made or search.left > size_files.seconds_for(search, 1, models[0].share)):
+            return files.retry(), True
+        files, again = models.pop(0), True
+    return passed, again
 
 
-def _deliver(search: Search, acceptable: list[Trial]) -> Outcome:
+def _deliver(search: Search, acceptable: list[Trial], again: bool) -> Outcome:
     """A file whose verdict on the held-out rows is ``missed`` gives way to the safest one."""
     job = search.job
     if job.max_mb and not acceptable:
@@ -137,8 +138,8 @@ def _deliver(search: Search, acceptable: list[Trial]) -> Outcome:
         outputs, lost = _check_draft(job)
         if lost is None or job.max_mb:
             notes = notes or ([] if job.max_mb else [search.test_note("smallest")])
-            if len({each.share for each in search.trials if each.step_size}) > 1:
-                notes.append("A smaller student had failed that test, and each further try adds to its error rate.")
+            if again:
+                notes.append("A smaller file had failed that test, and each further try adds to its error rate.")
             return Outcome(tuple(notes), candidates=trial_table(search.trials, _report_row, trial), outputs=outputs)
         notes.append(
             f"A file of {trial.bytes / 1e6:.2f} MB was rejected, since it lost {100 * lost:.2f} points on "

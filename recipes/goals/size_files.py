@@ -5,13 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
 
 from recipes import machine, progress
-from recipes.cascade.learn_then_test import fixed_sequence
 from recipes.goals.bisection import next_point, slope
 from recipes.goals.int8 import smoothquant_scales
 from recipes.goals.search import Search, Trial
@@ -25,6 +24,7 @@ FIRST_STEP_SIZE, FIRST_NEAREST_STEP_SIZE, STEP_SIZES = 0.7, 0.25, (1 / 32, 64.0)
 SAFE = 0.5  # of the drop that the student leaves, which the first file of the test may use
 _CALIBRATION = 0.08  # of all the time
 _GROWTH = 1.15, 2.0  # the least and the most by which a step size exceeds the one before it in the test
+_RETRY = 1.7  # by which the step size shrinks after the first file of the test has failed
 _QUANTIZING_PASSES = 25  # what quantizing and saving a whole model cost, in forward passes of a batch
 
 
@@ -46,45 +46,50 @@ class Files:
 
     @property
     def made(self) -> list[Trial]:
-        """In order of time. A resumed search finds those of its earlier run here."""
-        return [trial for trial in self.search.trials if trial.step_size and trial.share == self.share]
+        """From the smallest step size up. A resumed search finds those of its earlier run here."""
+        return sorted(self._history(), key=lambda trial: trial.step_size)
 
     def passing(self) -> list[Trial]:
         """The files that pass the fixed-sequence test, from the largest to the smallest.
 
-        A failure ends the test, so it starts with a file that has room to spare on the search's rows. Those rows also
-        say how much larger each next step size is. The test's own rows only say when to stop.
+        A failure ends the test, so it starts with a file that has room to spare on the search's rows.
         """
         if not self.made:
             self._make(FIRST_STEP_SIZE if self.gptq else FIRST_NEAREST_STEP_SIZE)
-        while (finest := min(self._used()))[1] > SAFE and self._has_time():
-            if (step_size := next_point([(finest[0], finest[1] / SAFE)], 2, STEP_SIZES, 1.4, 0.7)) is None:
+        while (used := self._used(finest := self.made[0])) > SAFE and self._has_time():
+            if (step_size := next_point([(finest.step_size, used / SAFE)], 2, STEP_SIZES, 1.4, 0.7)) is None:
                 break
             self._make(step_size)
-        while len(passed := self._tested()) == len(self.made) and self._has_time():
-            step_size, used = max(self._used())
-            if (step_size := step_size * float(np.clip(max(used, 1e-3) ** -0.25, *_GROWTH))) > STEP_SIZES[1]:
-                break
+        return self._test()
+
+    def retry(self) -> list[Trial]:
+        """If even the largest file has failed, start the test again from a larger one, until one passes."""
+        while self._has_time() and (step_size := self.made[0].step_size / _RETRY) >= STEP_SIZES[0]:
             self._make(step_size)
-        return passed
+            if passed := self._test():
+                return passed
+        return []
 
     def fitting(self, limit: float) -> list[Trial]:
         """The files of at most ``limit`` bytes, from the smallest up. A size is exact, and needs no test."""
 
         def fit() -> list[Trial]:
-            return sorted((trial for trial in self.made if trial.bytes <= limit), key=lambda trial: -trial.step_size)
+            return [trial for trial in reversed(self.made) if trial.bytes <= limit]
 
         if not self.made:  # a step of 4 standard deviations over 2 ** bits gives about that many bits
             bits = 8 * limit / sum(parameter.numel() for parameter in self._model.parameters())
             self._make(max(4 / 2 ** min(bits, 8), STEP_SIZES[0]))
         while not fit() or (len(self.made) < 2 * MOST_FILES and self.search.left > 1.2 * self._cost):
-            points = [(1 / trial.step_size, trial.bytes / limit) for trial in self.made]  # the bytes grow with this
+            points = [(1 / trial.step_size, trial.bytes / limit) for trial in self._history()]  # both rise together
             hurried = not fit() and (self.search.left < 2.5 * self._cost or len(points) > MOST_FILES)
             ends, aim = (1 / STEP_SIZES[1], 1 / STEP_SIZES[0]), 0.9 ** len(points) if hurried else 0.985
             if (inverse := next_point(points, slope(points, 0.6), ends, 1.05, aim)) is None:
                 break
             self._make(1 / inverse)
         return fit()
+
+    def _history(self) -> list[Trial]:
+        return [trial for trial in self.search.trials if trial.step_size and trial.share == self.share]
 
     def _make(self, step_size: float) -> None:
         quantized, started = self._quantizer, time.monotonic()
@@ -95,20 +100,30 @@ class Files:
         trial = self.search.record(STAGE, small, self.share, step_size)
         self._cost = time.monotonic() - started + (0 if trial.evaluated else self.search.evaluating)
 
-    def _tested(self) -> list[Trial]:
-        def bound(trial: Trial) -> float:
-            if trial.number not in self._bounds:
-                self._bounds[trial.number] = self.search.tested(trial)
-            # Too few rows give no error rate, and one half of them would let a file pass by luck.
-            searched = 0 if self.search.test.enough_rows else trial.drop_share * self.search.allowed
-            return max(self._bounds[trial.number], searched)
+    def _test(self) -> list[Trial]:
+        return list(takewhile(lambda trial: self._bound(trial) <= self.search.allowed, self._sequence()))
 
-        order = sorted(self.made, key=lambda trial: trial.step_size)
-        return order[: len(fixed_sequence(order, bound, self.search.job.allowed))]
+    def _sequence(self) -> Iterator[Trial]:
+        """Ever smaller files, each made when the test asks for it. Only the search's rows choose their step sizes."""
+        rest = self.made
+        while rest:
+            yield (last := rest[0])
+            step_size = last.step_size * float(np.clip(max(self._used(last), 1e-3) ** -0.25, *_GROWTH))
+            limit = rest[1].step_size / _GROWTH[0] if rest[1:] else STEP_SIZES[1]  # a wide gap gets a file too
+            if (step_size := min(step_size, limit)) >= _GROWTH[0] * last.step_size and self._has_time():
+                self._make(step_size)
+            rest = [trial for trial in self.made if trial.step_size > last.step_size]
 
-    def _used(self) -> list[tuple[float, float]]:
-        """For each file, its step size and the share that it uses of the drop that the student leaves."""
-        return [(trial.step_size, (trial.drop_share - self.floor) / (1 - self.floor)) for trial in self.made]
+    def _bound(self, trial: Trial) -> float:
+        if trial.number not in self._bounds:
+            self._bounds[trial.number] = self.search.tested(trial)
+        # Too few rows give no error rate, and one half of them would let a file pass by luck.
+        searched = 0 if self.search.test.enough_rows else trial.drop_share * self.search.allowed
+        return max(self._bounds[trial.number], searched)
+
+    def _used(self, trial: Trial) -> float:
+        """The share that a file uses of the drop that the student leaves."""
+        return (trial.drop_share - self.floor) / (1 - self.floor)
 
     def _has_time(self) -> bool:
         """For one more file, and then to test them all."""
@@ -134,7 +149,5 @@ class Files:
         students, end = self.search.students, time.monotonic() + _CALIBRATION * self.search.seconds
         for count, batch in enumerate(islice(students.batches, MOST_CALIBRATION_BATCHES), 1):
             yield batch
-            if count % 8 == 0:  # batches of ever new shapes leave gaps in the heap
-                machine.release_memory()
             if count >= 2 * students.calibration_batches and time.monotonic() > end:
                 return

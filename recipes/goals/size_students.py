@@ -37,7 +37,7 @@ def train(search: Search, spare: float) -> None:
             proposal = proposals.propose_for_speed(trials, 1 / share, length == left)
         else:
             proposal = proposals.propose(trials, length == left) if trials else proposals.Proposal(None, FIRST_SHARE)
-        if proposal is None:
+        if proposal is None or (proposal.share or 0) > _MOST_SHARE:
             break
         started = time.monotonic()
         with progress.waiting(f"Trial {len(trials) + 1}: structured pruning"):

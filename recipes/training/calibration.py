@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from recipes import machine
 from recipes.errors import InputError
 from recipes.models.shapes import require_encoder
 from recipes.training import packed
@@ -102,8 +103,10 @@ def calibrate(
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(record))
-        for batch in batches:
+        for count, batch in enumerate(batches, 1):
             calls.clear()
+            if count % 8 == 0:  # batches of ever new shapes leave gaps in the heap
+                machine.release_memory()
             with torch.enable_grad():
                 outputs, mask, watched, text_ids = forward(batch)
                 direction = _random_direction(outputs, mask, loss, generator)

@@ -1,0 +1,63 @@
+"""Which files the goal ``size`` makes and tests, for a model whose drop is a known function of the step size."""
+
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from recipes.goals.search import Trial
+from recipes.goals.size_files import FIRST_STEP_SIZE, MOST_FILES, Files
+
+
+def files_of(searched, tested=None, enough_rows=True):
+    """``searched`` and ``tested`` give a step size's drop, over the drop allowed, on each half of the tuning rows."""
+    search = SimpleNamespace(trials=[], order=[], allowed=0.01, evaluating=1, left=1e6, reference=0, bound=float)
+    search.test = SimpleNamespace(enough_rows=enough_rows)
+
+    def test(trial):
+        search.order.append(trial.step_size)
+        return search.allowed * (tested or searched)(trial.step_size)
+
+    def make(step_size):
+        search.trials.append(Trial(len(search.trials) + 1, "rounded", 1.0, searched(step_size), step_size=step_size))
+
+    files = Files(search, None, gptq=False)
+    search.tested, files._make, files.gptq = test, make, True
+    return files
+
+
+def passing_up_to(step_size):
+    return lambda step: (step / step_size) ** 2
+
+
+@pytest.mark.parametrize("best", [0.1, 0.3, 0.45, 0.65, 0.9, 1.5, 4])
+def test_the_result_is_near_the_largest_step_size_that_passes_wherever_that_is(best):
+    files = files_of(passing_up_to(best))
+    assert best / 1.33 < files.passing()[-1].step_size <= best
+    order = files.search.order
+    assert all(a < b for a, b in pairwise(order)) and order[-2] <= best < order[-1] and len(files.made) <= MOST_FILES
+
+
+def test_the_rows_of_the_test_say_when_to_stop_and_not_which_files_are_made():
+    strict, lax = (files_of(passing_up_to(2), passing_up_to(best)) for best in (1.3, 2.5))
+    assert strict.passing() and lax.passing()
+    assert strict.search.order == lax.search.order[: len(strict.search.order)] != lax.search.order
+
+
+def test_after_the_largest_file_has_failed_a_larger_one_is_tried_and_none_is_tested_twice():
+    files = files_of(passing_up_to(2), passing_up_to(0.3))
+    assert not files.passing() and files.search.order == [FIRST_STEP_SIZE]
+    assert 0.15 < files.retry()[-1].step_size <= 0.3
+    assert len(set(files.search.order)) == len(files.search.order)
+
+
+def test_no_file_is_made_without_the_time_to_test_it():
+    files = files_of(passing_up_to(2), passing_up_to(0.3))
+    files.search.left = 1
+    assert not files.passing() and not files.retry() and len(files.made) == 1
+
+
+@pytest.mark.parametrize("enough_rows", [True, False])
+def test_on_too_few_rows_for_an_error_rate_a_file_must_pass_on_both_halves(enough_rows):
+    files = files_of(passing_up_to(1), passing_up_to(2), enough_rows)
+    assert (files.passing()[-1].step_size > 1) == enough_rows
