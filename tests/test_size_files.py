@@ -11,15 +11,18 @@ from recipes.goals.size_files import FIRST_STEP_SIZE, MOST_FILES, Files
 
 def files_of(searched, tested=None, enough_rows=True):
     """``searched`` and ``tested`` give a step size's drop, over the drop allowed, on each half of the tuning rows."""
+    tested = tested or searched
     search = SimpleNamespace(trials=[], order=[], allowed=0.01, evaluating=1, left=1e6, reference=0, bound=float)
     search.test = SimpleNamespace(enough_rows=enough_rows)
 
     def test(trial):
         search.order.append(trial.step_size)
-        return search.allowed * (tested or searched)(trial.step_size)
+        return search.allowed * tested(trial.step_size)
 
-    def make(step_size):
-        search.trials.append(Trial(len(search.trials) + 1, "rounded", 1.0, searched(step_size), step_size=step_size))
+    def make(step_size, test=False):
+        test = test and enough_rows
+        drop_share = (tested if test else searched)(step_size)
+        search.trials.append(Trial(len(search.trials) + 1, "rounded", 1, drop_share, step_size=step_size, tested=test))
 
     files = Files(search, None, gptq=False)
     search.tested, files._make, files.gptq = test, make, True
@@ -42,6 +45,11 @@ def test_the_rows_of_the_test_say_when_to_stop_and_not_which_files_are_made():
     strict, lax = (files_of(passing_up_to(2), passing_up_to(best)) for best in (1.3, 2.5))
     assert strict.passing() and lax.passing()
     assert strict.search.order == lax.search.order[: len(strict.search.order)] != lax.search.order
+
+
+def test_once_a_file_has_room_to_spare_the_others_read_only_the_rows_of_the_test():
+    files = files_of(passing_up_to(2))
+    assert len(files.passing()) > 3 and [trial.step_size for trial in files.made if not trial.tested] == [0.7]
 
 
 def test_after_the_largest_file_has_failed_a_larger_one_is_tried_and_none_is_tested_twice():

@@ -33,9 +33,8 @@ from recipes.measure import Predictor, Report, compare
 from recipes.measure.comparison import require_finite, warn_early
 from recipes.measure.error_analysis import as_requested, check_requests
 from recipes.measure.loading import file_provenance, model_file, open_checkpoint
-from recipes.measure.quality import check_max_drop, within
+from recipes.measure.quality import check_max_drop
 from recipes.measure.render import vocabulary_line
-from recipes.measure.sizes import sizes
 from recipes.models import Checkpoint, Model, find_encoder, head_of
 from recipes.models.checkpoint import reconfigured
 from recipes.models.heads import ANSWER, EMBEDDING, is_multi_label, settings_for
@@ -327,12 +326,8 @@ def _report(
         "target": (outcome.target or job.target) if outcome.writer else None,
         "standard_speed": cost,
     }
-    if goal == "size":
-        found["sizes"] = {name: sizes(job.draft / name) for name in (output.SMALL, *graph)}
-        found |= {"rows": (report.rows[0], report.rows[-1]), "graph": report.rows[1] if graph else None}
-        if not within(report.rows[1].change or 0, job.max_drop) and report.verdict == "met":
-            notes.append("The verdict is about model.h5. On these rows, model.onnx loses more than max_drop.")
-    return replace(report, goal=goal, notes=tuple(dict.fromkeys(notes)), **found)
+    report = replace(report, goal=goal, notes=tuple(dict.fromkeys(notes)), **found)
+    return size.with_sizes(job, report) if goal == "size" else report
 
 
 def float_checkpoint(model: Model, tokenizer: Any, label_names: Sequence[str] | None, **loading: Any) -> Checkpoint:

@@ -52,6 +52,7 @@ class Trial:
     step_size: float = 0  # if it is quantized
     speed: float = 0  # over that of the unpruned int8 file, if it was timed
     shape: dict[str, Any] | None = None  # likewise
+    tested: bool = False  # whether `drop_share` is from the test's rows, and not from the search's
 
     @property
     def name(self) -> str:
@@ -164,14 +165,16 @@ class Search:
         step_size: float = 0,
         export: Callable[[Any, Path], Path] | None = None,
         drop: Callable[[Trial, np.ndarray], float] | None = None,
+        test: bool = False,
     ) -> Trial:
         """Evaluate a candidate. With ``export``, which writes its ONNX file, that file is evaluated and timed.
 
-        ``drop`` judges it by its outputs, in place of ``bound``.
+        ``drop`` judges it by its outputs, in place of ``bound``. With ``test`` it reads only the test's rows.
         """
         job, number, started = self.job, len(self.trials) + 1, time.monotonic()
         size = storage.save(model, self.file(number)).stat().st_size
-        trial = Trial(number, stage, share, bytes=size, step_size=step_size)
+        trial = Trial(number, stage, share, bytes=size, step_size=step_size, tested=test)
+        rows, bound_of = (self.test_rows, self.test) if test else (self.rows, self.bound)
         what = f"{size / 1e6:.2f} MB" if step_size else f"{share:.0%} of the layers' weights"
         found = "too large"
         if not (step_size and job.max_mb and size > 1e6 * job.max_mb):
@@ -180,8 +183,8 @@ class Search:
                 shape = json.loads(json.dumps(asdict(shape_of(model))))  # with lists, as the history gives it back
                 trial = replace(trial, speed=self._speed(candidate), shape=shape)
                 what = f"{trial.speed:.1f}x the speed of int8"
-            outputs = candidate.predict(self.rows, self.batch_size, "Evaluating")
-            bound = drop(trial, outputs) if drop else self.bound(outputs)
+            outputs = candidate.predict(rows, self.batch_size, "Testing" if test else "Evaluating")
+            bound = drop(trial, outputs) if drop else bound_of(outputs)
             trial = replace(trial, drop_share=max(0.0, min(_WORST, bound / self.allowed)))
             found = f"estimated drop {trial.drop_share:.0%} of the {100 * self.allowed:.2g} points allowed"
             self.evaluating = time.monotonic() - started
@@ -194,6 +197,8 @@ class Search:
 
     def tested(self, trial: Trial) -> float:
         """The bound on the drop of a trial's HDF5 file, from the test's rows."""
+        if trial.tested:
+            return trial.drop_share * self.allowed
         candidate = self.job.original.using(self.load(trial))
         bound = self.test(candidate.predict(self.test_rows, self.batch_size, "Testing"))
         progress.notice(f"In the test, trial {trial.number} uses {bound / self.allowed:.0%} of the drop allowed.")

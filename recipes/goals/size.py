@@ -15,6 +15,9 @@ from recipes.goals import output, size_files, size_students
 from recipes.goals.int8 import smoothquant_scales
 from recipes.goals.job import Job, Outcome
 from recipes.goals.search import Search, Trial, trial_table
+from recipes.measure import Report
+from recipes.measure.quality import within
+from recipes.measure.sizes import sizes
 from recipes.models import find_encoder
 from recipes.models.blocks import DESCRIBED
 from recipes.quantize.post_training import round_to_nearest
@@ -60,6 +63,16 @@ def run(job: Job) -> Outcome:
         for part in job.draft.glob(f"{output.MODEL}*"):
             part.unlink()
         return replace(outcome, notes=(*outcome.notes, f"There is no model.onnx. {error}"))
+
+
+def with_sizes(job: Job, report: Report) -> Report:
+    """Add each file's sizes. The graph's row, which is the second of three if there is a graph, is set apart."""
+    original, *graph, result = report.rows
+    found = {name: sizes(job.draft / name) for name in (output.SMALL, *(row.variant for row in graph))}
+    if graph and not within(graph[0].change or 0, job.max_drop) and report.verdict == "met":
+        note = "The verdict is about model.h5. On these rows, model.onnx loses more than max_drop."
+        report = replace(report, notes=(*report.notes, note))
+    return replace(report, rows=(original, result), graph=graph[0] if graph else None, sizes=found)
 
 
 def _with_graph(job: Job, model: Any, outcome: Outcome) -> Outcome:
@@ -112,7 +125,7 @@ def _smallest(job: Job) -> Outcome:
 def _acceptable(search: Search, gptq: bool) -> tuple[list[Trial], bool]:
     """The files that pass the test, or that fit ``max_mb``, with the best one last; and whether the test began anew."""
     if gptq:
-        size_students.train(search, max(_QUANTIZING_SHARE * search.seconds, size_files.seconds_for(search, 3, 0.7)))
+        size_students.train(search, max(_QUANTIZING_SHARE * search.seconds, size_files.seconds_for(search, 4, 0.7)))
         search.students.stop_training()
     models = [size_files.Files(search, student, gptq) for student in size_students.to_quantize(search)]
     if search.job.max_mb:

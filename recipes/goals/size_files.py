@@ -21,17 +21,18 @@ from recipes.training.packed import Batch
 STAGE = "rounded"  # as report.json names it
 MOST_FILES, MOST_CALIBRATION_BATCHES = 8, 192
 FIRST_STEP_SIZE, FIRST_NEAREST_STEP_SIZE, STEP_SIZES = 0.7, 0.25, (1 / 32, 64.0)  # in standard deviations
-SAFE = 0.5  # of the drop that the student leaves, which the first file of the test may use
+SAFE = 2 / 3  # of the drop that the student leaves, which the first file of the test may use
 _CALIBRATION = 0.08  # of all the time
-_GROWTH = 1.15, 2.0  # the least and the most by which a step size exceeds the one before it in the test
+_GROWTH = 1.15, 1.5  # the least and the most by which a step size exceeds the one before it in the test
+_LEAST_USED = 0.02  # of the drop allowed. A file that changes no answer of a sample changes some of other rows.
 _RETRY = 1.7  # by which the step size shrinks after the first file of the test has failed
 _QUANTIZING_PASSES = 25  # what quantizing and saving a whole model cost, in forward passes of a batch
 
 
 def seconds_for(search: Search, files: int, share: float = 1) -> float:
     """A guess at the time to calibrate a model with this share of the weights, and to make and test some files."""
-    each = share * _QUANTIZING_PASSES * search.students.pass_seconds + 2 * search.evaluating
-    return share * search.students.pruning_seconds + _CALIBRATION * search.seconds + files * each
+    each = share * _QUANTIZING_PASSES * search.students.pass_seconds + search.evaluating
+    return share * search.students.pruning_seconds + _CALIBRATION * search.seconds + search.evaluating + files * each
 
 
 class Files:
@@ -57,7 +58,7 @@ class Files:
         if not self.made:
             self._make(FIRST_STEP_SIZE if self.gptq else FIRST_NEAREST_STEP_SIZE)
         while (used := self._used(finest := self.made[0])) > SAFE and self._has_time():
-            if (step_size := next_point([(finest.step_size, used / SAFE)], 2, STEP_SIZES, 1.4, 0.7)) is None:
+            if (step_size := next_point([(finest.step_size, used / SAFE)], 2, STEP_SIZES, 1.4, 0.55)) is None:
                 break
             self._make(step_size)
         return self._test()
@@ -65,7 +66,7 @@ class Files:
     def retry(self) -> list[Trial]:
         """If even the largest file has failed, start the test again from a larger one, until one passes."""
         while self._has_time() and (step_size := self.made[0].step_size / _RETRY) >= STEP_SIZES[0]:
-            self._make(step_size)
+            self._make(step_size, test=True)
             if passed := self._test():
                 return passed
         return []
@@ -91,13 +92,14 @@ class Files:
     def _history(self) -> list[Trial]:
         return [trial for trial in self.search.trials if trial.step_size and trial.share == self.share]
 
-    def _make(self, step_size: float) -> None:
+    def _make(self, step_size: float, test: bool = False) -> None:
+        """A file that is made for the ``test`` needn't read the search's rows, unless those are too few."""
         quantized, started = self._quantizer, time.monotonic()
         machine.release_memory()
         with progress.waiting("Quantizing"):
             store_scales(small := quantized(step_size), self._scales)
         machine.release_memory()
-        trial = self.search.record(STAGE, small, self.share, step_size)
+        trial = self.search.record(STAGE, small, self.share, step_size, test=test and self.search.test.enough_rows)
         self._cost = time.monotonic() - started + (0 if trial.evaluated else self.search.evaluating)
 
     def _test(self) -> list[Trial]:
@@ -108,10 +110,10 @@ class Files:
         rest = self.made
         while rest:
             yield (last := rest[0])
-            step_size = last.step_size * float(np.clip(max(self._used(last), 1e-3) ** -0.25, *_GROWTH))
+            step_size = last.step_size * float(np.clip(self._expected(last.step_size) ** -0.25, *_GROWTH))
             limit = rest[1].step_size / _GROWTH[0] if rest[1:] else STEP_SIZES[1]  # a wide gap gets a file too
             if (step_size := min(step_size, limit)) >= _GROWTH[0] * last.step_size and self._has_time():
-                self._make(step_size)
+                self._make(step_size, test=True)
             rest = [trial for trial in self.made if trial.step_size > last.step_size]
 
     def _bound(self, trial: Trial) -> float:
@@ -125,9 +127,15 @@ class Files:
         """The share that a file uses of the drop that the student leaves."""
         return (trial.drop_share - self.floor) / (1 - self.floor)
 
+    def _expected(self, step_size: float) -> float:
+        """What a file would use, by the search's rows. The drop grows about as the square of the step size."""
+        searched = [trial for trial in self.made if not trial.tested]
+        used = max(_LEAST_USED, sum(map(self._used, searched)))
+        return used * step_size**2 / sum(trial.step_size**2 for trial in searched)
+
     def _has_time(self) -> bool:
-        """For one more file, and then to test them all."""
-        untested = len(self.made) + 1 - len(self._bounds)
+        """For one more file, and to test one that has been made."""
+        untested = any(trial.number not in self._bounds for trial in self.made)
         return len(self.made) < MOST_FILES and self.search.left > self._cost + untested * self.search.evaluating
 
     @cached_property
