@@ -186,7 +186,8 @@ class Search:
             outputs = candidate.predict(rows, self.batch_size, "Testing" if test else "Evaluating")
             bound = drop(trial, outputs) if drop else bound_of(outputs)
             trial = replace(trial, drop_share=max(0.0, min(_WORST, bound / self.allowed)))
-            found = f"estimated drop {trial.drop_share:.0%} of the {100 * self.allowed:.2g} points allowed"
+            found = f"{trial.drop_share:.0%} of the {100 * self.allowed:.2g} points allowed"
+            found = f"in the test it uses {found}" if test else f"estimated drop {found}"
             self.evaluating = time.monotonic() - started
         self._last_trial, seconds = time.monotonic(), time.monotonic() - self._last_trial
         self.trials.append(replace(trial, seconds=seconds))

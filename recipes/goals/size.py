@@ -27,7 +27,7 @@ from recipes.storage.saving import checked_record
 
 MOST_RATIO = 500  # that max_mb may ask for
 _TUNING_SHARE = 0.07  # of the time, for the original to read the tuning rows: more of them let a smaller file pass
-_QUANTIZING_SHARE = 0.36  # the least of the time that the students leave for making and testing files
+_QUANTIZING_SHARE = 0.3  # the least of the time that the students leave for making and testing files
 _SECONDS_PER_MILLION_WEIGHTS = 0.3  # to write the graph, and maybe to round to nearest, save and load
 _SEVEN_BITS = "so the weights were only rounded to 7 bits"
 _NEAREST = "so the weights were only rounded to the nearest step"
@@ -135,7 +135,7 @@ def _acceptable(search: Search, gptq: bool) -> tuple[list[Trial], bool]:
         if not models or not (models[0].made or search.left > size_files.seconds_for(search, 1, models[0].share)):
             return files.retry(), True
         files, again = models.pop(0), True
-    return passed, again
+    return passed, again or passed[0].tested  # a resumed search may find the file of a retry
 
 
 def _deliver(search: Search, acceptable: list[Trial], again: bool) -> Outcome:
@@ -152,7 +152,7 @@ def _deliver(search: Search, acceptable: list[Trial], again: bool) -> Outcome:
         if lost is None or job.max_mb:
             notes = notes or ([] if job.max_mb else [search.test_note("smallest")])
             if again:
-                notes.append("A smaller file had failed that test, and each further try adds to its error rate.")
+                notes.append("A smaller file had failed the test first, and each further try adds to its error rate.")
             return Outcome(tuple(notes), candidates=trial_table(search.trials, _report_row, trial), outputs=outputs)
         notes.append(
             f"A file of {trial.bytes / 1e6:.2f} MB was rejected, since it lost {100 * lost:.2f} points on "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -19,12 +20,12 @@ from recipes.runtime.stored_codes import store_scales
 from recipes.training.packed import Batch
 
 STAGE = "rounded"  # as report.json names it
-MOST_FILES, MOST_CALIBRATION_BATCHES = 8, 192
+MOST_FILES, MOST_CALIBRATION_BATCHES = 12, 192
 FIRST_STEP_SIZE, FIRST_NEAREST_STEP_SIZE, STEP_SIZES = 0.7, 0.25, (1 / 32, 64.0)  # in standard deviations
 SAFE = 2 / 3  # of the drop that the student leaves, which the first file of the test may use
+_LEAST_USED = 0.02  # likewise: a file that changes no answer in a sample will change some elsewhere
 _CALIBRATION = 0.08  # of all the time
 _GROWTH = 1.15, 1.5  # the least and the most by which a step size exceeds the one before it in the test
-_LEAST_USED = 0.02  # of the drop allowed. A file that changes no answer of a sample changes some of other rows.
 _RETRY = 1.7  # by which the step size shrinks after the first file of the test has failed
 _QUANTIZING_PASSES = 25  # what quantizing and saving a whole model cost, in forward passes of a batch
 
@@ -57,7 +58,7 @@ class Files:
         """
         if not self.made:
             self._make(FIRST_STEP_SIZE if self.gptq else FIRST_NEAREST_STEP_SIZE)
-        while (used := self._used(finest := self.made[0])) > SAFE and self._has_time():
+        while (used := self._used(finest := self.made[0])) > SAFE and not finest.tested and self._has_time():
             if (step_size := next_point([(finest.step_size, used / SAFE)], 2, STEP_SIZES, 1.4, 0.55)) is None:
                 break
             self._make(step_size)
@@ -80,9 +81,9 @@ class Files:
         if not self.made:  # a step of 4 standard deviations over 2 ** bits gives about that many bits
             bits = 8 * limit / sum(parameter.numel() for parameter in self._model.parameters())
             self._make(max(4 / 2 ** min(bits, 8), STEP_SIZES[0]))
-        while not fit() or (len(self.made) < 2 * MOST_FILES and self.search.left > 1.2 * self._cost):
+        while not fit() or (len(self.made) < MOST_FILES and self.search.left > 1.2 * self._cost):
             points = [(1 / trial.step_size, trial.bytes / limit) for trial in self._history()]  # both rise together
-            hurried = not fit() and (self.search.left < 2.5 * self._cost or len(points) > MOST_FILES)
+            hurried = not fit() and (self.search.left < 2.5 * self._cost or len(points) > MOST_FILES / 2)
             ends, aim = (1 / STEP_SIZES[1], 1 / STEP_SIZES[0]), 0.9 ** len(points) if hurried else 0.985
             if (inverse := next_point(points, slope(points, 0.6), ends, 1.05, aim)) is None:
                 break
@@ -111,8 +112,9 @@ class Files:
         while rest:
             yield (last := rest[0])
             step_size = last.step_size * float(np.clip(self._expected(last.step_size) ** -0.25, *_GROWTH))
-            limit = rest[1].step_size / _GROWTH[0] if rest[1:] else STEP_SIZES[1]  # a wide gap gets a file too
-            if (step_size := min(step_size, limit)) >= _GROWTH[0] * last.step_size and self._has_time():
+            following = rest[1].step_size if rest[1:] else math.inf  # which leaves a gap that may need a file too
+            step_size = min(step_size, following / _GROWTH[0], STEP_SIZES[1])
+            if following > _GROWTH[1] * last.step_size and step_size > last.step_size and self._has_time():
                 self._make(step_size, test=True)
             rest = [trial for trial in self.made if trial.step_size > last.step_size]
 
@@ -135,7 +137,7 @@ class Files:
 
     def _has_time(self) -> bool:
         """For one more file, and to test one that has been made."""
-        untested = any(trial.number not in self._bounds for trial in self.made)
+        untested = any(not trial.tested and trial.number not in self._bounds for trial in self.made)
         return len(self.made) < MOST_FILES and self.search.left > self._cost + untested * self.search.evaluating
 
     @cached_property

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from recipes import progress
 from recipes.goals import proposals
 from recipes.goals.job import Outcome
+from recipes.goals.proposals import Proposal
 from recipes.goals.search import Search, Trial
 from recipes.models.shapes import head_size, require_encoder, shape_of
 from recipes.prune.latency import weight_count
 
 STAGE = "taught"  # as report.json names it
-STUDENT_DROP = 0.75  # of the drop allowed. Quantization gets the rest, since it saves fewer bytes for the same loss.
+# Shares of the drop allowed. Quantization gets what a student leaves.
+ROOM_TO_PRUNE, AIM, STUDENT_DROP, WITHIN_REACH = 0.35, 0.5, 0.75, 1.2
 BITS_A_KEPT_WEIGHT = 2.0  # of the whole file: under max_mb, fewer weights do better than fewer bits than this
 FIRST_SHARE = 0.5  # of the weights: a student that passes hands its training on, and one that fails wastes it
 PLANNED_TRIALS = 3  # that the time is cut into, if each is then long enough to be worth its pruning and evaluation
@@ -32,12 +35,9 @@ def train(search: Search, spare: float) -> None:
     while (left := search.left - spare) > pruning + 2 * search.evaluating:
         length = max((search.seconds - spare) / PLANNED_TRIALS, 2.5 * (pruning + search.evaluating))
         length = left if left < 1.5 * length else length
-        trials = [replace(t, drop_share=t.drop_share / STUDENT_DROP, speed=1 / t.share) for t in search.trials]
-        if share:
-            proposal = proposals.propose_for_speed(trials, 1 / share, length == left)
-        else:
-            proposal = proposals.propose(trials, length == left) if trials else proposals.Proposal(None, FIRST_SHARE)
-        if proposal is None or (proposal.share or 0) > _MOST_SHARE:
+        trials = [replace(trial, speed=1 / trial.share) for trial in search.trials]
+        proposal = proposals.propose_for_speed(trials, 1 / share, length == left) if share else propose(trials)
+        if proposal is None:
             break
         started = time.monotonic()
         with progress.waiting(f"Trial {len(trials) + 1}: structured pruning"):
@@ -50,9 +50,37 @@ def train(search: Search, spare: float) -> None:
         search.record(STAGE, student, students.share(count, student))
 
 
+def propose(trials: Sequence[Trial]) -> Proposal | None:
+    """Prune a student only while it has much room. Otherwise distil into it again, which allows a larger step size.
+
+    The drop grows about as the inverse square of the share.
+    """
+    if not trials:
+        return Proposal(None, FIRST_SHARE)
+    if len(trials) >= proposals.MOST_TRIALS:
+        return None
+    last = trials[-1]
+    if last.drop_share <= ROOM_TO_PRUNE:
+        return Proposal(last, last.share * max((last.drop_share / AIM) ** 0.5, proposals.LARGEST_STEP))
+    if last.drop_share <= WITHIN_REACH:
+        return Proposal(last, None)
+    if usable := [trial for trial in trials if trial.drop_share <= STUDENT_DROP]:
+        return Proposal(usable[-1], None)
+    share = last.share * last.drop_share**0.5
+    return Proposal(None, share) if share <= _MOST_SHARE else None
+
+
 def to_quantize(search: Search) -> list[Trial | None]:
-    """The students that left room for quantization, from the smallest up, and then None, which is the original."""
-    limit = 0.99 / search.allowed if search.job.max_mb else STUDENT_DROP  # outputs that are not finite have a drop of 1
-    students = [trial for trial in search.trials if trial.stage == STAGE and trial.drop_share <= limit]
-    best_of_each_shape = {t.share: t for t in sorted(students, key=lambda trial: -trial.drop_share)}
-    return [*sorted(best_of_each_shape.values(), key=lambda trial: trial.share), None]
+    """The student that promises the smallest file, then the larger ones, and then None, which is the original.
+
+    A file's bytes grow about as the cube root of ``share**2 / room``, where the room is what the student leaves of the
+    drop allowed. For the original that is 1.
+    """
+    max_mb = search.job.max_mb
+    limit = 0.99 / search.allowed if max_mb else STUDENT_DROP  # outputs that are not finite have a drop of 1
+    latest = {t.share: t for t in search.trials if t.stage == STAGE and t.drop_share <= limit}  # of each shape
+    if max_mb:
+        return [latest[min(latest)] if latest else None]
+    cubes = {share: share**2 / (1 - trial.drop_share) for share, trial in latest.items()} | {1.0: 1.0}
+    best = min(cubes, key=cubes.__getitem__)
+    return [*(latest[share] for share in sorted(latest) if share >= best), None]
