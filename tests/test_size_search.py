@@ -90,7 +90,7 @@ def students(*tried):
         ([(0.5, 0.32)], 1, 0.4),  # it has much room, so it is pruned
         ([(0.5, 0.6)], 1, None),  # it is distilled into again
         ([(0.5, 0.2), (0.3, 2)], 1, None),  # that was too far, so its parent gets the time
-        ([(0.5, 2.25)], None, 0.75),  # a larger one is made from the original
+        ([(0.5, 0.98)], None, 0.7),  # a larger one is made from the original
     ],
 )
 def test_the_next_student_follows_from_the_room_that_the_last_one_left(tried, parent, share):

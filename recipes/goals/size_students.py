@@ -15,8 +15,8 @@ from recipes.models.shapes import head_size, require_encoder, shape_of
 from recipes.prune.latency import weight_count
 
 STAGE = "taught"  # as report.json names it
-# Shares of the drop allowed. Quantization gets what a student leaves.
-ROOM_TO_PRUNE, AIM, STUDENT_DROP, WITHIN_REACH = 0.35, 0.5, 0.75, 1.2
+# Of the drop allowed: what a student that is pruned again may use, what a new one aims at, and the most for any.
+ROOM_TO_PRUNE, AIM, STUDENT_DROP = 0.35, 0.5, 0.75
 BITS_A_KEPT_WEIGHT = 2.0  # of the whole file: under max_mb, fewer weights do better than fewer bits than this
 FIRST_SHARE = 0.5  # of the weights: a student that passes hands its training on, and one that fails wastes it
 PLANNED_TRIALS = 3  # that the time is cut into, if each is then long enough to be worth its pruning and evaluation
@@ -51,7 +51,7 @@ def train(search: Search, spare: float) -> None:
 
 
 def propose(trials: Sequence[Trial]) -> Proposal | None:
-    """Prune a student only while it has much room. Otherwise distil into it again, which allows a larger step size.
+    """Prune a student only while it has much room. Otherwise distil into it again, or make a larger one.
 
     The drop grows about as the inverse square of the share.
     """
@@ -62,11 +62,9 @@ def propose(trials: Sequence[Trial]) -> Proposal | None:
     last = trials[-1]
     if last.drop_share <= ROOM_TO_PRUNE:
         return Proposal(last, last.share * max((last.drop_share / AIM) ** 0.5, proposals.LARGEST_STEP))
-    if last.drop_share <= WITHIN_REACH:
-        return Proposal(last, None)
     if usable := [trial for trial in trials if trial.drop_share <= STUDENT_DROP]:
         return Proposal(usable[-1], None)
-    share = last.share * last.drop_share**0.5
+    share = last.share * (last.drop_share / AIM) ** 0.5
     return Proposal(None, share) if share <= _MOST_SHARE else None
 
 
