@@ -59,6 +59,7 @@ def onnx_4_bit(model: Any, folder: Path) -> tuple[int, Path]:
     """ONNX Runtime's block quantizer at its defaults, with the embeddings too."""
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+    logging.getLogger().setLevel(logging.WARNING)  # that import makes every library log its progress
     logging.getLogger("onnxruntime.quantization.matmul_nbits_quantizer").setLevel(logging.ERROR)
     source, path = recipes.export_onnx(model, folder / "float.onnx").path, folder / "4-bit.onnx"
     quantizer = MatMulNBitsQuantizer(str(source), op_types_to_quantize=("MatMul", "Gather"))

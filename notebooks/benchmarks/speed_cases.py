@@ -13,6 +13,7 @@ import resumable
 import usage
 
 import recipes
+from recipes.measure.sizes import gzipped_size
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -77,6 +78,26 @@ def compressed(
         )
         (out / "usage.json").write_text(json.dumps({"minutes taken": seconds / 60, "peak GB": peak}))
     return out
+
+
+def size_summary(out: Path) -> dict[str, Any]:
+    """What a run of the goal size gave, and what it took."""
+    report = recipes.Report.load(out)
+    before, after = report.rows
+    return {
+        "rows": report.eval_rows,
+        "metric": report.metric,
+        "original": round(before.metrics[report.metric], 4),
+        "points": f"{100 * after.change:+.2f} ({100 * after.interval[0]:+.2f} to {100 * after.interval[1]:+.2f})",
+        "verdict": report.verdict,
+        "agreement": round(after.agreement, 3),
+        "MB": round(after.bytes / 1e6, 2),
+        "times smaller": round(before.bytes / after.bytes, 1),
+        "tokenizer, gzipped MB": round(gzipped_size(out / "tokenizer.json") / 1e6, 2),
+        "graph and tokenizer, gzipped MB": round(report.sizes["model.onnx"]["download"] / 1e6, 2),
+        "graph's points": round(100 * report.graph.change, 2),
+        "share kept": round(next((one["share"] for one in report.candidates if one["chosen"]), 1), 2),
+    } | {key: round(value, 1) for key, value in json.loads((out / "usage.json").read_text()).items()}
 
 
 def point(name: str, out: Path, number: int) -> Path:
